@@ -1,0 +1,1 @@
+"""A pinned checkpoint: its files, its keys and its tensors."""

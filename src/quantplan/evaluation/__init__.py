@@ -1,0 +1,1 @@
+"""How far a quantized checkpoint is from its source."""

@@ -1,0 +1,1 @@
+"""Quantized checkpoints as loaders expect them on disk."""

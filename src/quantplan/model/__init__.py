@@ -1,0 +1,1 @@
+"""The adapter to transformers: the only code that touches its internals."""

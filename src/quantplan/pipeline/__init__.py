@@ -1,0 +1,1 @@
+"""Settings, workspaces and commands: the only code that knows DVC or Hydra."""

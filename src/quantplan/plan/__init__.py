@@ -1,0 +1,1 @@
+"""The plan language: definitions, their compiler and its views. Imports no torch."""

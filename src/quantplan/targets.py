@@ -1,0 +1,52 @@
+"""What is to be quantized, and onto which grid: decided once, then shared by every stage."""
+
+from dataclasses import asdict, dataclass, fields
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """The values that one matrix may take."""
+
+    grid: str = "int"  # int, fp8, nvfp4 or mxfp4
+    bits: int = 4
+    group_size: int = 128  # columns that share a scale; -1 for a whole row
+    symmetric: bool = True
+    signed_scales: bool = False
+    scale_dtype: str = "bfloat16"  # the torch type that int and fp8 scales are stored in
+    min_zero: int = 0  # the least zero point that the output format can hold
+
+    def group_width(self, columns: int) -> int:
+        return columns if self.group_size == -1 else self.group_size
+
+
+@dataclass(frozen=True)
+class Target:
+    """One matrix [rows, columns] = [outputs, inputs], however the model or the file holds it."""
+
+    name: str  # runtime module; a fused expert answers to `...experts.3.gate_proj`
+    stored: str  # the module name that it is written under
+    kind: str  # linear, conv1d or expert
+    layer: int | None  # None outside the decoder
+    path: str  # relative to the layer
+    expert: int | None
+    fused: str  # the same for matrices that a server fuses into one; otherwise `name`
+    keys: tuple[str, ...]  # the source keys that it replaces, scales included
+    rows: int
+    columns: int
+    scheme: Scheme
+
+
+def targets_table(targets: list[Target]) -> pa.Table:
+    return pa.Table.from_pylist(
+        [{k: v for k, v in vars(t).items() if k != "scheme"} | asdict(t.scheme) for t in targets]
+    )
+
+
+def targets_from(table: pa.Table) -> list[Target]:
+    targets = []
+    for row in table.to_pylist():
+        scheme = Scheme(**{field.name: row.pop(field.name) for field in fields(Scheme)})
+        targets.append(Target(**row | {"keys": tuple(row["keys"])}, scheme=scheme))
+    return targets
