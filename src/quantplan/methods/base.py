@@ -1,0 +1,59 @@
+"""What every method offers the engine. Weights are stacks [E, N, K]; E = 1 for a dense module."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from quantplan.codes import Codes
+from quantplan.errors import QuantplanError
+from quantplan.methods.statistics import Statistics
+from quantplan.targets import Scheme
+
+
+class NonFinite(QuantplanError):
+    """Infinity or NaN reached a solver. No damping mends that, so there is no fallback."""
+
+
+@dataclass(frozen=True)
+class Solution:
+    codes: Codes  # [E, N, K]
+    damping: list[float]  # [E], as finally used
+    error: Tensor  # [E, N], the mean square of each output's error
+    energy: Tensor  # [E, N], the mean square of each output
+    fallback: list[str | None]  # [E]: starved, damping or rounding
+
+
+@dataclass(frozen=True)
+class Method:
+    """The fields of a subclass are its settings."""
+
+    name: ClassVar[str]
+    calibrated: ClassVar[bool] = True
+    follows_original: ClassVar[bool] = False  # needs the original model's activations as well
+
+    def statistics(self, weight: Tensor) -> Statistics:
+        """An empty record of the inputs that `weight` will receive."""
+        return Statistics(weight)
+
+    def solve(
+        self,
+        weight: Tensor,
+        statistics: Statistics | None,
+        scheme: Scheme,
+        amax: Tensor | None = None,
+    ) -> Solution:
+        """Quantize `weight`. `amax` [E] is the largest weight of a set sharing a global scale."""
+        raise NotImplementedError
+
+    def require_between(self, setting: str, low: float, high: float) -> None:
+        value = getattr(self, setting)
+        if not isinstance(value, int | float) or not low <= value <= high:
+            raise QuantplanError(
+                f"method.{setting} is {value!r}; use a number from {low} to {high}"
+            )
+
+
+def require_finite(tensor: Tensor, what: str) -> None:
+    if not all(extreme.isfinite() for extreme in tensor.aminmax()):
+        raise NonFinite(f"its {what} hold infinity or NaN")

@@ -1,0 +1,85 @@
+"""GPTQ aimed at the original model's outputs, so that each module corrects earlier ones.
+
+With x, r the original model's input and residual stream, and x', r' those of the model quantized
+so far: V = W + mean((α W (x − x') + β (r − r')) x'ᵀ) H⁻¹.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from quantplan.methods.base import require_finite
+from quantplan.methods.gptq import Gptq
+from quantplan.methods.hessian import Hessian
+from quantplan.methods.products import add_product
+from quantplan.methods.statistics import Statistics, gated
+
+
+@dataclass(frozen=True)
+class Drift(Gptq):
+    name: ClassVar[str] = "drift"
+    follows_original: ClassVar[bool] = True
+
+    alpha: float = 0.5  # how much of the error in a module's input to correct
+    beta: float = 0.5  # how much of the error in the residual stream
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between("alpha", 0, 1)
+        self.require_between("beta", 0, 1)
+
+    def statistics(self, weight: Tensor) -> Statistics:
+        return DriftStatistics(weight, self.alpha, self.beta)
+
+    def aim(self, w: Tensor, statistics: Statistics, hessian: Hessian) -> Tensor:
+        assert isinstance(statistics, DriftStatistics)
+        cross = statistics.cross(w)
+        require_finite(cross, "inputs")
+        return w + hessian.solve(cross)
+
+
+class DriftStatistics(Statistics):
+    """Adds Σ x' (α W (x − x') + β (r − r'))ᵀ, gathered in whichever form takes less work."""
+
+    def __init__(self, weight: Tensor, alpha: float, beta: float) -> None:
+        super().__init__(weight)
+        self._weight, self._alpha, self._beta = weight, alpha, beta
+        self._with_inputs: Tensor | None = None  # [E, K, K]: Σ x' (x − x')ᵀ
+        self._with_outputs: Tensor | None = None  # [E, K, N]
+
+    def add(
+        self,
+        index: int,
+        x: Tensor,
+        original: Tensor | None = None,
+        residual: Tensor | None = None,
+        weights: Tensor | None = None,
+    ) -> None:
+        super().add(index, x, weights=weights)
+        count, rows, columns = self._weight.shape
+        # Each of a token's experts takes its gate's share of the residual error.
+        missing = None if residual is None else gated(self._beta * residual, weights).to(x.dtype)
+        if original is not None:
+            gap = gated(original - x, weights)
+            # A token costs K² as it is; through W first it costs N K, and N K more to gather
+            # unless the residual is gathered anyway.
+            if columns <= rows * (2 if missing is None else 1):
+                if self._with_inputs is None:
+                    self._with_inputs = torch.zeros_like(self._gram)
+                add_product(self._with_inputs[index], gated(x, weights), gap)
+            else:
+                lost = self._alpha * (gap @ self._weight[index].T.to(x.dtype))
+                missing = lost if missing is None else missing + lost
+        if missing is not None:
+            if self._with_outputs is None:
+                self._with_outputs = self._gram.new_zeros(count, columns, rows)
+            add_product(self._with_outputs[index], gated(x, weights), missing)
+
+    def cross(self, w: Tensor) -> Tensor:
+        """The mean [E, K, N], given the weight as columns."""
+        total = torch.zeros_like(w) if self._with_outputs is None else self._with_outputs
+        if self._with_inputs is not None:
+            total = torch.baddbmm(total, self._with_inputs, w, alpha=self._alpha)
+        return self.mean(total)

@@ -1,0 +1,187 @@
+"""The values that a scheme allows, and the scales worth trying for it.
+
+Solvers hold weights as columns [E, K, N], so that their inner loops run along memory. A weight
+is a level times its group's step; the levels of a group run from its `low` to `low + span`.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from quantplan.codes import E2M1, Codes
+from quantplan.methods.kernels.reference import Spacing
+from quantplan.targets import Scheme
+
+LEAST_STEP = 2.0**-24  # the least positive float16
+E4M3_MAX = 448.0
+
+
+class Scales(NamedTuple):
+    """float32 [E, G, N], or C candidates for each group as [C, E, G, N]."""
+
+    steps: Tensor
+    lows: Tensor
+
+
+class Grid:
+    spacing: Spacing
+
+    def __init__(self, scheme: Scheme, columns: Tensor, amax: Tensor | None) -> None:
+        self.scheme = scheme
+        groups = columns.unflatten(1, (-1, scheme.group_width(columns.shape[1])))
+        self.least, self.most = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
+        self.largest = torch.maximum(self.most, -self.least)
+
+    def plain(self) -> Scales:
+        """The smallest scales that clip nothing."""
+        raise NotImplementedError
+
+    def candidates(self) -> Scales:
+        """Scales to search among. One of them always clips nothing."""
+        raise NotImplementedError
+
+    def encode(self, levels: Tensor, scales: Scales) -> Codes:
+        """Store levels [E, K, N]."""
+        raise NotImplementedError
+
+    def stored(self, steps: Tensor) -> Tensor:
+        """The nearest steps that the file can hold. None is zero."""
+        dtype = getattr(torch, self.scheme.scale_dtype)
+        return steps.clamp(LEAST_STEP, torch.finfo(dtype).max).to(dtype).float()
+
+    def centred(self, steps: Tensor) -> Scales:
+        return Scales(steps, steps.new_tensor(-self.spacing.span / 2).expand_as(steps))
+
+
+class IntGrid(Grid):
+    def __init__(self, scheme: Scheme, columns: Tensor, amax: Tensor | None) -> None:
+        super().__init__(scheme, columns, amax)
+        self.spacing = Spacing(span=2.0**scheme.bits - 1, finest=1.0, relative=0.0)
+
+    def stored(self, steps: Tensor) -> Tensor:
+        if self.scheme.scale_dtype != "bfloat16":
+            return super().stored(steps)
+        # Exact in float16 too, so that the same codes serve formats that store that.
+        return steps.clamp(LEAST_STEP, 65280).bfloat16().half().float()
+
+    def plain(self) -> Scales:
+        scales = self._scaled(self.most.new_ones(1), shifts=(0.0,))
+        return Scales(scales.steps[0], scales.lows[0])
+
+    def candidates(self) -> Scales:
+        # The fewer the levels, the more clipping pays.
+        narrowest = {2: 0.3, 3: 0.5, 4: 0.65}.get(self.scheme.bits, 0.85)
+        factors = torch.linspace(1.05, narrowest, 16, device=self.most.device)
+        return self._scaled(factors, shifts=(-0.5, 0.5))
+
+    def _scaled(self, factors: Tensor, shifts: tuple[float, ...]) -> Scales:
+        """Multiples of the step that just clips nothing, with zero points `shifts` off centre."""
+        factors, span = factors[:, None, None, None], self.spacing.span
+        if self.scheme.symmetric:
+            half = (span + 1) / 2
+            upright = torch.maximum(self.most / (half - 1), -self.least / half)
+            if self.scheme.signed_scales:  # turn the longer side of the grid to the larger weight
+                flipped = torch.maximum(self.most / half, -self.least / (half - 1))
+                steps = self.stored(torch.minimum(upright, flipped) * factors)
+                steps = torch.where(flipped < upright, -steps, steps)
+            else:
+                steps = self.stored(upright * factors)
+            return Scales(steps, steps.new_tensor(-half).expand_as(steps))
+        min_zero = self.scheme.min_zero
+        fitting = torch.maximum((self.most - self.least) / span, self.most / (span - min_zero))
+        steps = self.stored(fitting * factors)
+        centre = (span - (self.most + self.least) / steps) / 2
+        zeros = torch.cat([(centre + shift).round().clamp(min_zero, span) for shift in shifts])
+        return Scales(steps.repeat(len(shifts), 1, 1, 1), -zeros)
+
+    def encode(self, levels: Tensor, scales: Scales) -> Codes:
+        codes = levels.unflatten(1, (scales.lows.shape[1], -1)) - scales.lows[:, :, None]
+        return Codes(
+            self.scheme,
+            as_rows(codes.flatten(1, 2).to(torch.uint8)),
+            as_rows(scales.steps).to(getattr(torch, self.scheme.scale_dtype)),
+            None if self.scheme.symmetric else as_rows(-scales.lows).to(torch.uint8),
+        )
+
+
+class Fp8Grid(Grid):
+    spacing = Spacing(span=2 * E4M3_MAX, finest=2.0**-9, relative=2.0**-3)
+
+    def plain(self) -> Scales:
+        return self.centred(self.stored(self.largest / E4M3_MAX))
+
+    def candidates(self) -> Scales:
+        # Clipping gains a float nothing. What varies is where the levels fall within one octave.
+        factors = torch.exp2(torch.arange(8, device=self.most.device) / 8)[:, None, None, None]
+        return self.centred(self.stored(self.largest / E4M3_MAX * factors))
+
+    def encode(self, levels: Tensor, scales: Scales) -> Codes:
+        codes = as_rows(levels.to(torch.float8_e4m3fn).view(torch.uint8))
+        steps = as_rows(scales.steps).to(getattr(torch, self.scheme.scale_dtype))
+        return Codes(self.scheme, codes, steps)
+
+
+class Nvfp4Grid(Grid):
+    spacing = Spacing(span=2 * E2M1[-1], finest=0.5, relative=0.5)
+
+    def __init__(self, scheme: Scheme, columns: Tensor, amax: Tensor | None) -> None:
+        super().__init__(scheme, columns, amax)
+        amax = self.largest.amax((1, 2)) if amax is None else amax.to(columns)
+        self.global_scale = (E4M3_MAX * E2M1[-1] / amax.clamp(min=LEAST_STEP))[:, None, None]
+
+    def plain(self) -> Scales:
+        return self._neighbours(self.most.new_zeros(()))
+
+    def candidates(self) -> Scales:
+        # Six codes up is where the largest weight lands on level 4, below the grid's widest gap.
+        return self._neighbours(torch.arange(-2, 7, device=self.most.device)[:, None, None, None])
+
+    def _neighbours(self, offsets: Tensor) -> Scales:
+        """The E4M3 scales that lie `offsets` codes from the nearest one."""
+        local = (self.largest * self.global_scale / E2M1[-1]).clamp(max=E4M3_MAX)
+        bits = (local.to(torch.float8_e4m3fn).view(torch.uint8) + offsets).clamp(1, 126)
+        local = bits.to(torch.uint8).view(torch.float8_e4m3fn).float()
+        return self.centred(local / self.global_scale)
+
+    def encode(self, levels: Tensor, scales: Scales) -> Codes:
+        local = as_rows(scales.steps * self.global_scale).to(torch.float8_e4m3fn)
+        return Codes(self.scheme, e2m1_bits(levels), local, global_scale=self.global_scale)
+
+
+class Mxfp4Grid(Grid):
+    spacing = Nvfp4Grid.spacing
+
+    def plain(self) -> Scales:
+        exponent = (self.largest / E2M1[-1]).clamp(min=LEAST_STEP).log2().ceil()
+        return self.centred(exponent.exp2())
+
+    def candidates(self) -> Scales:
+        steps = self.plain().steps
+        return self.centred(torch.stack([steps, steps / 2, steps / 4]))
+
+    def encode(self, levels: Tensor, scales: Scales) -> Codes:
+        exponents = as_rows(scales.steps).log2().round() + 127
+        return Codes(self.scheme, e2m1_bits(levels), exponents.to(torch.uint8))
+
+
+GRIDS = {"int": IntGrid, "fp8": Fp8Grid, "nvfp4": Nvfp4Grid, "mxfp4": Mxfp4Grid}
+
+
+def make_grid(scheme: Scheme, columns: Tensor, amax: Tensor | None = None) -> Grid:
+    return GRIDS[scheme.grid](scheme, columns, amax)
+
+
+def as_rows(columns: Tensor) -> Tensor:
+    return columns.mT.contiguous()
+
+
+def as_columns(weight: Tensor) -> Tensor:
+    """[E, N, K] of any type as float32 [E, K, N]."""
+    return weight.detach().mT.contiguous().float()
+
+
+def e2m1_bits(levels: Tensor) -> Tensor:
+    size = levels.abs()
+    index = torch.minimum(torch.minimum(2 * size, size + 2), size / 2 + 4)
+    return as_rows((index + 8 * (levels < 0)).to(torch.uint8))

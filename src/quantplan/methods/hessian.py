@@ -1,0 +1,104 @@
+"""From measured second moments to the ordered, damped factors that the solver works with."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from quantplan.methods.base import require_finite
+from quantplan.methods.statistics import Statistics
+
+RETRY_DAMPINGS = (0.01, 0.1, 1.0)
+LEAST_PIVOT = 1e-5  # of its diagonal entry; a smaller one is float32 rounding, not information
+
+
+@dataclass(frozen=True)
+class Hessian:
+    """H + λI = B diag(d) Bᵀ, with columns in solving order and H scaled by `unit`."""
+
+    moment: Tensor  # [E, K, K] as measured, in the weight's own order
+    unit: Tensor  # [E, 1, 1], which takes a measured mean to the scale of the factors
+    order: Tensor  # [E, K]
+    b: Tensor  # [E, K, K], unit upper triangular
+    d: Tensor  # [E, K]
+    damping: list[float]
+    fallback: list[str | None]
+
+    def sort(self, columns: Tensor) -> Tensor:
+        """[E, K, ...] in solving order."""
+        return take(columns, self.order)
+
+    def unsort(self, columns: Tensor) -> Tensor:
+        return take(columns, self.order.argsort())
+
+    def solve(self, columns: Tensor) -> Tensor:
+        """(H + λI)⁻¹ times a measured mean [E, K, N], both in the weight's own order."""
+        solve = torch.linalg.solve_triangular
+        half = solve(self.b, self.sort(columns * self.unit), upper=True, unitriangular=True)
+        return self.unsort(solve(self.b.mT, half / self.d[..., None], upper=False))
+
+
+def take(columns: Tensor, order: Tensor) -> Tensor:
+    """columns[e, order[e]] for each e."""
+    first = torch.arange(len(order), device=order.device)[:, None] * order.shape[1]
+    return columns.flatten(0, 1).index_select(0, (order + first).flatten()).view_as(columns)
+
+
+def factor(statistics: Statistics, damping: float) -> Hessian:
+    """Factor each matrix's moment, raising its damping in bounded steps until that succeeds."""
+    moment = statistics.moment()
+    require_finite(moment, "inputs")
+    shrinkage = statistics.shrinkage()
+    h, unit = _estimate(moment, moment.new_tensor(shrinkage), statistics.prior)
+
+    # Cholesky in rising order of the diagonal is, reversed, the factorization in falling order.
+    rising = h.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True).flip(1)
+    h = take(h, rising).gather(2, rising[:, None].expand_as(h))
+    m, sound = _cholesky(h, damping)
+    dampings = [float(damping)] * len(h)
+    fallback: list[str | None] = ["starved" if share > 0.5 else None for share in shrinkage]
+    for index in (~sound).nonzero().flatten().tolist():
+        m[index], dampings[index], fallback[index] = _retry(h[index], damping)
+    m = m.flip(1, 2)
+    root = m.diagonal(dim1=1, dim2=2)
+    return Hessian(moment, unit, rising.flip(1), m / root[:, None], root**2, dampings, fallback)
+
+
+def _estimate(moment: Tensor, shrinkage: Tensor, prior: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Blend the moment with the prior (by default, white inputs), each at a typical size of 1."""
+    share = shrinkage[:, None, None]
+    unit = (1 - share) / _typical(moment)
+    h = moment * unit
+    diagonal = h.diagonal(dim1=1, dim2=2)
+    if prior is None:
+        diagonal += share[:, 0]
+    else:
+        require_finite(prior, "inputs")
+        h.addcmul_(share, prior / _typical(prior[None]))
+    # A dead channel is coupled to no other, so any small weight on it gives the same solution.
+    diagonal.clamp_(min=LEAST_PIVOT)
+    return h, unit
+
+
+def _typical(moment: Tensor) -> Tensor:
+    """The mean diagonal entry [E, 1, 1]."""
+    mean = moment.diagonal(dim1=1, dim2=2).mean(1)
+    return mean.clamp(min=torch.finfo(mean.dtype).tiny)[:, None, None]
+
+
+def _cholesky(h: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+    """The lower factors of h + damping · I, and which of them can be trusted."""
+    h = h.clone()
+    diagonal = h.diagonal(dim1=-2, dim2=-1).add_(damping)
+    m, info = torch.linalg.cholesky_ex(h)
+    pivots = m.diagonal(dim1=-2, dim2=-1).square()
+    return m, (info == 0) & (pivots > LEAST_PIVOT * diagonal).all(-1)
+
+
+def _retry(h: Tensor, failed: float) -> tuple[Tensor, float, str]:
+    for damping in RETRY_DAMPINGS:
+        if damping > failed:
+            m, sound = _cholesky(h, damping)
+            if sound:
+                return m, damping, "damping"
+    return h.diagonal().sqrt().diag(), RETRY_DAMPINGS[-1], "rounding"

@@ -1,0 +1,1 @@
+"""The two inner loops of the solver, once for each kind of device."""
