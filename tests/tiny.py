@@ -1,9 +1,20 @@
 """Tiny real models, saved as checkpoints, with a tokenizer built on the spot."""
 
+import copy
+import functools
+import re
+from pathlib import Path
+
 import torch
+import yaml
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from quantplan.model.shell import build_model
+from quantplan.model.twin import random_model, twin_config
+
+TEXT_CONFIGS = ("text_config", "language_config", "decoder")
+DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 LLAMA = {
     "num_hidden_layers": 2,
     "hidden_size": 64,
@@ -32,13 +43,70 @@ CONFIGS = {
 
 def tiny_model(model_type="llama", dtype=torch.float32, seed=0, **overrides):
     """A random model whose norms and biases are random too, since ones and zeros hide faults."""
-    config = AutoConfig.for_model(model_type, **CONFIGS[model_type] | overrides)
+    if model_type not in CONFIGS:
+        return random_model(tiny_config(model_type, **overrides), seed=seed, dtype=dtype)
+    config = tiny_config(model_type, **overrides)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * (0.1 if parameter.ndim == 1 else 0.05))
     return model.eval()
+
+
+def tiny_config(model_type, **overrides):
+    """Any type's twin, cut to the first layers that show every layout.
+
+    `overrides` apply last, to the language model's part of the config.
+    """
+    if model_type in CONFIGS:
+        return AutoConfig.for_model(model_type, **CONFIGS[model_type] | overrides)
+    config = twin_config(full_config(model_type))
+    fields = config.to_dict()
+    text = next((v for k, v in fields.items() if k in TEXT_CONFIGS and v), fields)
+    _keep_layers(text, *_layers_needed(config))
+    text.update(overrides)
+    return type(config).from_dict(fields)
+
+
+def full_config(model_type):
+    """The type's default config, with what `tiny.yaml` adds to it."""
+    return AutoConfig.for_model(model_type, **copy.deepcopy(_settings().get(model_type, {})))
+
+
+@functools.cache
+def _settings():
+    return yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+
+
+def _layers_needed(config):
+    """How many layers the decoder has, and after how many no new layout appears."""
+    text = config.get_text_config(decoder=True)
+    fields = text.to_dict()
+    total = next((fields[name] for name in DEPTHS if fields.get(name)), 0)
+    stacks = [m for m in build_model(config).modules() if isinstance(m, torch.nn.ModuleList)]
+    columns = [
+        [tuple(name for name, _ in layer.named_parameters()) for layer in stack]
+        for stack in stacks
+        if len(stack) == total
+    ]
+    columns += [v for k, v in fields.items() if k.endswith("_types") and len(v or ()) == total]
+    layouts = list(zip(*columns, strict=True))
+    return total, max([2] + [layouts.index(layout) + 1 for layout in layouts])
+
+
+def _keep_layers(fields, total, kept):
+    if kept >= total:
+        return
+    for name, value in fields.items():
+        if name in DEPTHS and value == total:
+            fields[name] = kept
+        elif name == "per_layer_config" and value:
+            fields[name] = {layer: v for layer, v in value.items() if int(layer) < kept}
+        elif isinstance(value, list) and len(value) == total and total > 3:
+            fields[name] = value[:kept]
+        elif isinstance(value, list) and re.search("layer|idxs", name):
+            fields[name] = [layer for layer in value if type(layer) is not int or layer < kept]
 
 
 def tiny_tokenizer():

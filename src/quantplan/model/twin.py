@@ -1,0 +1,195 @@
+"""A tiny twin of a model: the real class with the same layers, small enough to run at once.
+
+The config is shrunk by what its fields are called, not by model type. The size of an attention
+head is left alone, because rotary tables, their sections and their factors all depend on it.
+"""
+
+import re
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from quantplan.errors import QuantplanError
+from quantplan.model.shell import build_model
+
+VOCABULARY = 256
+HIDDEN_SIZE = 128
+MOST_PARAMETERS = 200_000_000
+
+HIDDEN = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim")
+HEADS = re.compile(r"(?!.*(ngram|mem)).*(_heads|n_head|heads_per_layer|query_groups)")
+SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)")
+QUERY_HEADS = ("num_attention_heads", "decoder_attention_heads", "attention_heads", "n_head")
+QUERY_HEADS += ("n_heads", "num_heads", "num_decoder_attention_heads")
+WIDTH = re.compile(
+    r"(?!.*(head|rotary|rope)).*(hidden_size|intermediate|embedding_size|_dim$|_rank$|width$).*"
+    r"|.*(latent|forward|output|input|codebook)_size|.*channels?|d_ff|dff|dim_ff|[nd]_inner"
+)
+LIMITS = {
+    r".*(vocab_size|_vocab|num_embeddings).*": VOCABULARY,
+    r".*(experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|shared_experts|o_groups)": 2,
+    r".*(num_experts|local_experts|routed_experts|expert_num)": 4,
+    r"n_group|topk_group|num_expert_group|(mamba_)?n_?groups": 1,
+    r"(sliding|attention|keep)_window(_size)?|window_size|local_attention|attention_chunk_size": 8,
+    r"(mamba_)?chunk_size|.*(state_size|d_state)|heavily_compressed_attention|index_topk": 16,
+    r"split_ngram_parts": 2,
+    r"max_position_embeddings|max_seq_len|n_positions|position_embedding_size": 2048,
+}
+TOWER_DEPTH = re.compile(r"depth|.*(num|n)_(\w+_)?(layers?|blocks)|(encoder_|decoder_)?layers")
+TOKEN = re.compile(r".*_(id|ids|token_index|offset)")
+
+
+def build_twin(
+    config: PreTrainedConfig, trust_remote_code: bool = False, seed: int = 0
+) -> nn.Module:
+    """The twin in float32, with random weights."""
+    return random_model(twin_config(config), trust_remote_code, seed)
+
+
+def twin_config(config: PreTrainedConfig) -> PreTrainedConfig:
+    fields = config.to_dict()
+    fields.pop("quantization_config", None)
+    text = config.get_text_config(decoder=True).to_dict()
+    _shrink(fields, widths=_hidden_sizes(text), tokens={}, tower=False)
+    twin = type(config).from_dict(fields)
+    twin.name_or_path = config.name_or_path  # where remote code is found
+    return twin
+
+
+def random_model(
+    config: PreTrainedConfig,
+    trust_remote_code: bool = False,
+    seed: int = 0,
+    dtype: torch.dtype = torch.float32,
+) -> nn.Module:
+    """Norms and biases are random too, since ones and zeros would hide faults."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        shell = build_model(config, trust_remote_code=trust_remote_code)
+        if sum(p.numel() for p in shell.parameters()) > MOST_PARAMETERS:
+            name, largest = max(shell.named_parameters(), key=lambda item: item[1].numel())
+            raise QuantplanError(
+                f"The config of {config.model_type} did not shrink to a tiny twin: {name} is still "
+                f"{list(largest.shape)}. Add the field that sets it to quantplan/model/twin.py."
+            )
+        torch.default_generator.manual_seed(seed)
+        model = build_model(config, "cpu", dtype, trust_remote_code)
+        for parameter in model.parameters():
+            if not parameter.is_floating_point():
+                continue
+            if parameter.ndim > 1:
+                parameter.normal_(std=0.05)
+            else:
+                parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def twin_tokens(windows: int = 2, length: int = 32, seed: int = 0) -> Tensor:
+    """[windows, length] ordinary tokens: the twin's special ones are the highest."""
+    generator = torch.Generator().manual_seed(seed)
+    return torch.randint(2, VOCABULARY * 3 // 4, (windows, length), generator=generator)
+
+
+def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
+    return next((fields[name] for name in names if type(fields.get(name)) is int), None)
+
+
+def _attention(fields: dict[str, Any]) -> tuple[int, int]:
+    """The fewest heads, and the hidden size, that keep a head as wide as it was."""
+    hidden, heads = _first(fields, HIDDEN), _first(fields, QUERY_HEADS)
+    if not hidden or not heads or hidden % heads:
+        return 2, HIDDEN_SIZE
+    size = hidden // heads
+    if hidden <= HIDDEN_SIZE and hidden % 32 == 0:
+        return heads, hidden
+    if "qk_rope_head_dim" in fields or fields.get("head_dim") not in (None, size):
+        return 2, HIDDEN_SIZE
+    heads = next(n for n in count(2, 2) if n * size >= HIDDEN_SIZE and n * size % 32 == 0)
+    return heads, heads * size
+
+
+def _hidden_sizes(fields: dict[str, Any]) -> dict[int, int]:
+    hidden = _first(fields, HIDDEN)
+    return {hidden: _attention(fields)[1]} if hidden else {}
+
+
+def _shrink(
+    fields: dict[str, Any],
+    widths: dict[int, int],
+    tokens: dict[int, int],
+    tower: bool,
+    parent: dict[str, Any] | None = None,
+) -> None:
+    """Shrink in place. `widths` and `tokens` map old to new, so that equal fields stay equal."""
+    old = (parent or {}) | fields
+    widths = _hidden_sizes(old) | widths
+    heads = _attention(old)[0]
+    for name, value in fields.items():
+        if name == "id2label" or name == "label2id":
+            continue
+        if isinstance(value, dict):
+            whole = "model_type" in value and _first(value, HIDDEN + QUERY_HEADS)
+            is_tower = "model_type" in value and not re.match(
+                "text|llm|lang|decoder|attn|ffn", name
+            )
+            _shrink(value, widths, tokens, tower or is_tower, None if whole else old)
+        elif isinstance(value, list):
+            fields[name] = [_small(name, item, old, heads, widths, tokens) for item in value]
+        else:
+            fields[name] = _small(name, value, old, heads, widths, tokens)
+    _fit_state_space(fields, old)
+    if tower:
+        _keep_one_layer(fields)
+
+
+def _small(
+    name: str,
+    value: Any,
+    old: dict[str, Any],
+    heads: int,
+    widths: dict[int, int],
+    tokens: dict[int, int],
+) -> Any:
+    if type(value) is not int or value <= 0:
+        return value
+    if TOKEN.fullmatch(name) and value >= VOCABULARY:
+        return tokens.setdefault(value, VOCABULARY - 1 - len(tokens))
+    for pattern, limit in LIMITS.items():
+        if re.fullmatch(pattern, name):
+            return min(value, limit)
+    if SHARED_HEADS.fullmatch(name):
+        queries = old.get(name.replace("key_heads", "value_heads")) if "key_heads" in name else None
+        grouped = value < (queries or _first(old, QUERY_HEADS) or 0)
+        return min(value, max(heads // 2, 1) if grouped else heads)
+    if HEADS.fullmatch(name):
+        return heads if name in QUERY_HEADS else min(value, heads)
+    if name in HIDDEN or (WIDTH.fullmatch(name) and name != "kv_channels"):
+        return widths.get(value, min(value, 64))
+    return value
+
+
+def _fit_state_space(fields: dict[str, Any], old: dict[str, Any]) -> None:
+    """A state-space mixer is `expand` times the hidden size wide, and its heads must fill it."""
+    expand = fields.get("mamba_expand") or fields.get("expand")
+    if not expand or "hidden_size" not in fields:
+        return
+    inner = expand * fields["hidden_size"]
+    if old.get("mamba_d_ssm"):
+        fields["mamba_d_ssm"] = inner
+    for heads, size in (("mamba_n_heads", "mamba_d_head"), ("num_heads", "head_dim")):
+        if heads in fields and size in fields:
+            fields[size] = inner // fields[heads]
+
+
+def _keep_one_layer(fields: dict[str, Any]) -> None:
+    """A tower is never run on text; it only has to be there."""
+    depths = {v for name, v in fields.items() if TOWER_DEPTH.fullmatch(name) and type(v) is int}
+    for name, value in fields.items():
+        if TOWER_DEPTH.fullmatch(name) and type(value) is int:
+            fields[name] = min(value, 1)
+        elif isinstance(value, list) and len(value) in depths and len(value) > 4:
+            fields[name] = value[:1]
+    if "per_layer_config" in fields:
+        fields["per_layer_config"] = None
