@@ -1,0 +1,128 @@
+"""Definitions by model type: the packaged ones, then each folder that adds to or overrides them."""
+
+import difflib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jsonschema import Draft7Validator
+from jsonschema.exceptions import best_match
+
+from quantplan.artifacts import FORMAT_VERSION, check_version
+from quantplan.errors import QuantplanError
+from quantplan.plan.definition import Config, Definition
+from quantplan.plan.grammar import MAX_DEPTH, refuse
+from quantplan.plan.inherit import build_definition
+from quantplan.plan.yaml_reader import read_documents
+from quantplan.project import project_root
+
+SCHEMA = Path(__file__).with_name("definition.schema.json")
+
+
+@dataclass(frozen=True)
+class _Document:
+    place: str
+    fields: dict[str, Any]
+    folder: int  # later folders override earlier ones
+
+
+@cache
+def _validator() -> Draft7Validator:
+    schema = json.loads(SCHEMA.read_bytes())
+    # The schema describes trees for editors. The grammar checks them with better messages.
+    schema["definitions"] |= {"tree": {}, "entry": {}, "format_version": {}}
+    return Draft7Validator(schema)
+
+
+def _check(place: str, fields: Any) -> None:
+    if isinstance(fields, dict):
+        check_version(fields.get("format_version", FORMAT_VERSION), place)
+        known = list(_validator().schema["properties"])  # type: ignore[index]
+        for key in fields:
+            if key not in known:
+                near = difflib.get_close_matches(key, known, n=1, cutoff=0)
+                refuse(key, f"{key!r} is not a field of a definition. Did you mean {near[0]}?")
+    if error := best_match(_validator().iter_errors(fields)):
+        if error.path:
+            key = next(key for key in fields if key == error.path[0])
+            refuse(key, f"{key}: {error.message:.200}")
+        raise QuantplanError(f"{place}: {error.message:.200}")
+
+
+class Registry:
+    """Reads every file, but checks and compiles a definition only when it is asked for."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._documents: dict[str, list[_Document]] = {}
+        for index, folder in enumerate(folders):
+            for path in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
+                for place, fields in read_documents(path):
+                    self._register(_Document(place, fields, index))
+        # The packaged ones are covered by tests. A user's own should fail at once.
+        for documents in self._documents.values():
+            if documents[-1].folder > 0:
+                self._resolve(documents[-1], None, ())
+
+    def _register(self, document: _Document) -> None:
+        types = document.fields.get("model_types") if isinstance(document.fields, dict) else None
+        if not (types and isinstance(types, list) and all(isinstance(t, str) for t in types)):
+            _check(document.place, document.fields)
+        for model_type in document.fields["model_types"]:
+            earlier = self._documents.setdefault(model_type, [])
+            if earlier and earlier[-1].folder == document.folder:
+                refuse(model_type, f"{model_type} is already defined at {earlier[-1].place}")
+            earlier.append(document)
+
+    @property
+    def model_types(self) -> tuple[str, ...]:
+        return tuple(sorted(map(str, self._documents)))
+
+    def for_type(self, model_type: str) -> Definition:
+        return self.for_config({"model_type": model_type})
+
+    def for_config(self, config: Config) -> Definition:
+        """The definition for a checkpoint's config.json, which may decide a wrapper's tree."""
+        model_type = config.get("model_type")
+        if not isinstance(model_type, str):
+            raise QuantplanError("config.json has no model_type, so no definition can be chosen.")
+        if model_type not in self._documents:
+            near = difflib.get_close_matches(model_type, self._documents)
+            raise QuantplanError(
+                f"There is no definition for the model type {model_type!r}"
+                + (f" (nearest: {', '.join(near)})" if near else "")
+                + ". Run `quantplan draft MODEL`, with the Hub id or folder, to write one into "
+                "definitions/, and review it."
+            )
+        return self._resolve(self._documents[model_type][-1], config, ())
+
+    def _resolve(
+        self, document: _Document, config: Config | None, children: tuple[str, ...]
+    ) -> Definition:
+        fields = document.fields
+        _check(document.place, fields)
+        inner = (config or {}).get(fields.get("tree_from", ""))
+        parent = None
+        if isinstance(inner, dict) and "model_type" in inner:
+            parent = self.for_config(inner)
+        elif name := fields.get("extends"):
+            # A folder never changes the definitions beneath it, and may extend one it overrides.
+            choices = [
+                other
+                for other in self._documents.get(name, ())
+                if other is not document and other.folder <= document.folder
+            ]
+            if not choices:
+                refuse(name, f"extends {name!r}, which no other definition has as a model type")
+            if document.place in children or len(children) > MAX_DEPTH:
+                refuse(name, f"extends {name!r} in a circle, or more than {MAX_DEPTH} deep")
+            parent = self._resolve(choices[-1], config, (*children, document.place))
+        return build_definition(fields, document.place, parent)
+
+
+def load_definitions(*extra_dirs: Path | str) -> Registry:
+    """The packaged definitions, overridden by those of each folder that exists."""
+    packaged = project_root() / "definitions"
+    return Registry([packaged, *(Path(d) for d in extra_dirs if Path(d).resolve() != packaged)])
