@@ -1,0 +1,83 @@
+"""The files of a pinned checkpoint, fetched on demand and checked against the pin."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from quantplan.checkpoint import layout
+from quantplan.checkpoint.digests import digest, signature
+from quantplan.checkpoint.hub import Snapshot
+from quantplan.checkpoint.pin import describe
+from quantplan.errors import QuantplanError
+
+
+class Checkpoint:
+    """A folder or a Hub commit, of which only the pinned files can be read."""
+
+    def __init__(self, source: str | Path, pin: dict[str, Any]) -> None:
+        self.source = str(source)
+        self.pin = pin
+        self._snapshot = Snapshot(pin["repo"], pin["commit"]) if pin["commit"] else None
+        self._folder = Path(source).expanduser().absolute()
+        self._checked: dict[str, tuple[Path, tuple[int, ...]]] = {}
+
+    @classmethod
+    def open(cls, source: str | Path, revision: str | None = None) -> Self:
+        """Open a source as it is now. With no earlier pin to honour, nothing is hashed."""
+        pin = describe(source, revision)
+        sizes = {name: file | {"hash": None} for name, file in pin["files"].items()}
+        return cls(source, pin | {"files": sizes})
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return layout.read_object(self.path(layout.CONFIG))
+
+    def shards(self) -> list[str]:
+        return sorted(name for name in self.pin["files"] if name.endswith(".safetensors"))
+
+    def side_files(self) -> list[str]:
+        """Every file but the shards and their index, config.json included."""
+        return sorted(filter(layout.is_side_file, self.pin["files"]))
+
+    def folder(self) -> Path:
+        """A local folder that holds every side file."""
+        return {name: self.path(name) for name in self.side_files()}[layout.CONFIG].parent
+
+    def path(self, name: str) -> Path:
+        """Where a pinned file is, once it is known to be the file that was pinned."""
+        if name not in self.pin["files"]:
+            raise QuantplanError(f"{self.source} has no {name}. Restore it from the original.")
+        path, seen = self._checked.get(name) or (self._fetch(name), None)
+        if not path.is_file():
+            raise QuantplanError(f"{path} has gone since it was pinned. Restore it.")
+        if (now := signature(path)) != seen:
+            self._check(name, path)
+            self._checked[name] = path, now
+        return path
+
+    def head(self, name: str, size: int) -> bytes:
+        """The first `size` bytes of a file, without downloading the rest."""
+        path = self._snapshot.cached(name) if self._snapshot else self.path(name)
+        if path is None:
+            assert self._snapshot
+            return self._snapshot.head(name, size)
+        with path.open("rb") as file:
+            return file.read(size)
+
+    def _fetch(self, name: str) -> Path:
+        return self._snapshot.download(name) if self._snapshot else self._folder / name
+
+    def _check(self, name: str, path: Path) -> None:
+        size, pinned = self.pin["files"][name]["size"], self.pin["files"][name]["hash"]
+        if path.stat().st_size == size and (
+            pinned is None or digest(path, pinned.partition(":")[0]) == pinned
+        ):
+            return
+        if self._snapshot:
+            raise QuantplanError(
+                f"The cached {name} of {self.source} is not the file that was pinned. "
+                f"Delete {path.resolve()} and run again."
+            )
+        raise QuantplanError(
+            f"{path} has changed since it was pinned. Restore it, or run again to pin it anew."
+        )

@@ -1,0 +1,146 @@
+"""Every request to the Hugging Face Hub, and what to tell the user when one fails."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx2
+import huggingface_hub as hf
+from huggingface_hub import errors, utils
+
+from quantplan.errors import QuantplanError
+
+Listing = dict[str, dict[str, Any]]  # by file name: its "size" and "hash"
+TIMEOUT = 30  # seconds of silence after which a range request is tried again
+
+
+class Unreachable(QuantplanError):
+    """The Hub gave no answer, as opposed to a refusal."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository at one commit."""
+
+    repo: str
+    commit: str
+    kind: str = "model"
+
+    def cached(self, name: str) -> Path | None:
+        path = hf.try_to_load_from_cache(self.repo, name, revision=self.commit, repo_type=self.kind)
+        return Path(path) if isinstance(path, str) else None
+
+    def download(self, name: str) -> Path:
+        with _explained(self.repo, f"{name} of {self.repo}"):
+            return Path(
+                hf.hf_hub_download(self.repo, name, revision=self.commit, repo_type=self.kind)
+            )
+
+    def head(self, name: str, size: int) -> bytes:
+        """The first `size` bytes of a file, even from a server that ignores ranges."""
+        url = hf.hf_hub_url(self.repo, name, revision=self.commit, repo_type=self.kind)
+        headers = utils.build_hf_headers() | {"range": f"bytes=0-{size - 1}"}
+        with (
+            _explained(self.repo, f"{name} of {self.repo}"),
+            utils.http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT) as response,
+        ):
+            utils.hf_raise_for_status(response)
+            return next(response.iter_bytes(size), b"")
+
+
+def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snapshot, Listing]:
+    """The commit that `revision` names and its files; without a Hub, what the cache holds."""
+    from huggingface_hub.hf_api import RepoFile
+
+    try:
+        with _explained(repo, f"{repo} at revision {revision or 'main'}"):
+            commit = hf.resolve_revision(repo, revision=revision, repo_type=kind).resolved
+            tree = hf.list_repo_tree(repo, revision=commit, repo_type=kind, recursive=True)
+            return Snapshot(repo, commit, kind), {
+                file.path: _listed(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
+                for file in tree
+                if isinstance(file, RepoFile)
+            }
+    except Unreachable as unreachable:
+        try:
+            folder = Path(
+                hf.snapshot_download(
+                    repo,
+                    revision=revision,
+                    repo_type=kind,
+                    local_files_only=True,
+                    allow_patterns=[],
+                )
+            )
+        except errors.LocalEntryNotFoundError:
+            raise unreachable from None
+    logging.getLogger(__name__).warning("The Hub is out of reach; using the cached %s.", repo)
+    return Snapshot(repo, folder.name, kind), {
+        # The cache links each file to a blob that is named after its hash.
+        path.relative_to(folder).as_posix(): _listed(
+            path.stat().st_size, path.readlink().name if path.is_symlink() else None
+        )
+        for path in folder.rglob("*")
+        if path.is_file()
+    }
+
+
+def _listed(size: int, blob: str | None) -> dict[str, Any]:
+    return {"size": size, "hash": blob and f"{'sha256' if len(blob) == 64 else 'git'}:{blob}"}
+
+
+@contextmanager
+def _explained(repo: str, what: str) -> Iterator[None]:
+    """Reword the client's errors. Their own text is long and may hold a signed address."""
+    try:
+        yield
+    except errors.HFValidationError:
+        raise QuantplanError(
+            f"{repo} is neither a folder nor a Hub id such as owner/name. Check the path."
+        ) from None
+    except errors.GatedRepoError:
+        raise QuantplanError(
+            f"{repo} is gated. Accept its terms on its Hub page, then run `hf auth login`."
+        ) from None
+    except errors.RepositoryNotFoundError:
+        raise QuantplanError(
+            f"{repo} is neither a local path nor a Hub repository that you can see. "
+            "Check the spelling; for a private one, run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise QuantplanError(
+            f"The Hub has no {what}. Name one of its branches, tags or commits."
+        ) from None
+    except (
+        httpx2.HTTPError,
+        errors.OfflineModeIsEnabled,
+        errors.LocalEntryNotFoundError,
+        errors.RevisionResolutionError,
+    ) as error:
+        raise _failure(error, what) from None
+    except OSError as error:
+        raise QuantplanError(
+            f"Could not store {what}: {error.strerror or 'the download was cut short'}. "
+            "Check the free space under HF_HOME and run again."
+        ) from None
+
+
+def _failure(error: Exception, what: str) -> QuantplanError:
+    answers = (e for e in (error, error.__cause__) if isinstance(e, errors.HfHubHTTPError))
+    status = next((answer.response.status_code for answer in answers), None)
+    if status == 429:
+        reason = "the Hub is rate-limiting. Wait a few minutes, or run `hf auth login`."
+    elif status and status < 500:
+        return QuantplanError(
+            f"The Hub answered {status} for {what}. Check the name, your access and HF_ENDPOINT."
+        )
+    elif status:
+        reason = f"the Hub is down (status {status}). Try again later."
+    elif hf.is_offline_mode():
+        reason = "HF_HUB_OFFLINE is set. Unset it for one run."
+    else:
+        reason = "the Hub cannot be reached. Check the network and run again."
+    return Unreachable(f"{what} is not in the cache, and {reason}")

@@ -1,0 +1,90 @@
+"""Which files of a folder or repository make up the checkpoint."""
+
+import json
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from quantplan.errors import QuantplanError, some
+
+CONFIG = "config.json"
+SINGLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+MAX_JSON_BYTES = 256 << 20  # the index of a checkpoint with two million tensors
+PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
+WEIGHTS = (
+    *PICKLED,
+    *(".safetensors", ".index.json", ".gguf", ".ggml", ".onnx", ".onnx_data", ".h5"),
+    *(".msgpack", ".ot", ".tflite", ".mlmodel", ".npz", ".nemo", ".llamafile"),
+)
+# No part is empty or starts with a dot, so the name stays inside its folder on any system.
+SHARD_NAME = re.compile(r"([^./\\:][^/\\:]*/)*[^./\\:][^/\\:]*\.safetensors")
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    """A checkpoint's JSON file, read as strictly as transformers will read it."""
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise QuantplanError(f"{path} is over the limit of {MAX_JSON_BYTES >> 20} MiB. Replace it.")
+    try:
+        data = json.loads(path.read_text("utf-8"))
+    except (ValueError, RecursionError) as error:
+        raise QuantplanError(
+            f"{path} is not valid JSON: {error}. "
+            "Correct it, and save it as UTF-8 without a byte-order mark."
+        ) from None
+    if not isinstance(data, dict):
+        raise QuantplanError(f"{path} does not hold a JSON object. Restore it from the original.")
+    return data
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """The shard of each key."""
+    shards = read_object(path).get("weight_map")
+    if not (isinstance(shards, dict) and shards and all(type(s) is str for s in shards.values())):
+        raise QuantplanError(f"{path} has no weight_map of file names. Save the model again.")
+    for name in sorted(set(shards.values())):
+        if not SHARD_NAME.fullmatch(name):
+            raise QuantplanError(
+                f"{path} names the shard {name!r}, which is not a .safetensors file inside "
+                "the checkpoint's folder. Correct the index."
+            )
+    return shards
+
+
+def weight_files(source: str, names: Collection[str], indexed: set[str]) -> list[str]:
+    """The shards, and the index if it counts. `indexed` is what the index names, if any."""
+    if SINGLE in names and SINGLE not in indexed:  # transformers too passes over a stale index
+        return [SINGLE]
+    if missing := sorted(indexed.difference(names)):
+        raise QuantplanError(
+            f"{source} lacks {some(missing)}, which {INDEX} names. Download or copy it again."
+        )
+    if indexed:
+        return [INDEX, *indexed]
+    if stray := sorted(name for name in names if name.endswith(".safetensors")):
+        raise QuantplanError(
+            f"{source} has {some(stray)} but neither {SINGLE} nor {INDEX}. Restore the index; "
+            "merge an adapter into its base model first."
+        )
+    if pickled := sorted(name for name in names if name.endswith(PICKLED)):
+        raise QuantplanError(
+            f"{source} has only pickled weights ({some(pickled)}), which can run code when read. "
+            "If you trust them, convert them with "
+            "AutoModelForCausalLM.from_pretrained(SOURCE).save_pretrained(FOLDER), "
+            "and copy the tokenizer's files to FOLDER."
+        )
+    raise QuantplanError(
+        f"{source} has no {SINGLE}. Name a checkpoint in Hugging Face's safetensors layout."
+    )
+
+
+def is_side_file(name: str) -> bool:
+    """Whether a file travels with the weights: configs, tokenizer, templates, code, licence."""
+    path = PurePosixPath(name)
+    return (
+        str(path.parent) in (".", "additional_chat_templates")
+        and not path.name.startswith(".")
+        and not name.lower().endswith(WEIGHTS)
+        and name != "params.json"  # describes a consolidated copy of the weights
+    )

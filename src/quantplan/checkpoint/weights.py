@@ -1,0 +1,118 @@
+"""A checkpoint's tensors as floats, whatever they are stored as."""
+
+import copy
+from pathlib import Path
+from typing import Self
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from quantplan.checkpoint import scaled
+from quantplan.checkpoint.files import Checkpoint
+from quantplan.checkpoint.header import Stored
+from quantplan.checkpoint.manifest import read_manifest
+from quantplan.checkpoint.tensors import TORCH_DTYPES, Entry, read_stored, row_range
+from quantplan.errors import QuantplanError
+
+__all__ = ["Entry", "Weights", "open_weights", "require_decodable"]
+
+DECODED_METHODS = ("fp8", "fbgemm_fp8", "mxfp8", "mxfp4", "compressed-tensors", "modelopt")
+WEIGHT_NAMES = ("weight", "qweight", "weight_packed")
+REMEDY = "Only FP8 and MXFP4 sources can be quantized again: start from the unquantized model."
+
+
+class Weights:
+    """`entries` describes every tensor from the manifest alone; `read` opens the files."""
+
+    def __init__(self, checkpoint: Checkpoint, manifest: pa.Table) -> None:
+        self.checkpoint = checkpoint
+        self.manifest = manifest
+        columns = (manifest[name].to_pylist() for name in Stored._fields)
+        self.stored = {
+            key: Stored(key, file, dtype, tuple(shape), offset, nbytes)
+            for key, file, dtype, shape, offset, nbytes in zip(*columns, strict=True)
+        }
+        decoded = dict(scaled.scaled_entries(self.stored, checkpoint.config, self.raw))
+        consumed = {key for entry in decoded.values() for key in entry.keys}
+        self.entries = {
+            key: Entry(stored.shape, TORCH_DTYPES[stored.dtype], (key,))
+            for key, stored in self.stored.items()
+            if key not in consumed
+        } | decoded
+
+    def with_entries(self, entries: dict[str, Entry]) -> Self:
+        """A view in which `entries` replace those that are made from any of the same keys."""
+        consumed = {key for entry in entries.values() for key in entry.keys}
+        view = copy.copy(self)
+        view.entries = {
+            key: entry for key, entry in self.entries.items() if consumed.isdisjoint(entry.keys)
+        } | entries
+        return view
+
+    def raw(self, key: str, rows: slice | None = None) -> Tensor:
+        """A stored tensor as it is, or a range of its axis 0."""
+        return read_stored(self.checkpoint, self.stored[key], rows)
+
+    def read(self, key: str, rows: slice | None = None) -> Tensor:
+        """An entry's values, or a range of their axis 0, in memory of their own on the CPU."""
+        entry = self.entries[key]
+        if entry.decode:
+            tensor = entry.decode(row_range(rows, entry.shape[0]))
+        else:
+            self._require_scale(key)
+            tensor = self.raw(key, rows)
+        if _is_damaged(tensor):
+            raise QuantplanError(
+                f"{key} in {self.stored[entry.keys[0]].file} has NaN or infinite values. "
+                "Use an undamaged copy of the checkpoint."
+            )
+        return tensor
+
+    def _require_scale(self, key: str) -> None:
+        """Cast without its scale, an FP8 weight would look valid and be wrong."""
+        if (weight := self.stored[key]).dtype not in (*scaled.FP8, "F4"):
+            return
+        names = scaled.scale_keys(key)
+        scale = next((self.stored[name] for name in names if name in self.stored), None)
+        fault = f"has no scale, such as {names[0]}"
+        if scale:
+            fault = f"does not fit its scale {scale.key} {list(scale.shape)}"
+        raise QuantplanError(
+            f"{key} ({weight.dtype} {list(weight.shape)}) {fault}. "
+            "Restore the scale, or start from the unquantized model."
+        )
+
+
+def open_weights(source: str | Path, revision: str | None = None) -> Weights:
+    checkpoint = Checkpoint.open(source, revision)
+    return Weights(checkpoint, read_manifest(checkpoint))
+
+
+def require_decodable(weights: Weights) -> None:
+    """Refuse, from headers alone, a source with a weight that `read` cannot turn into floats."""
+    source = weights.checkpoint.source
+    config = scaled.quantization_config(weights.checkpoint.config)
+    method = config.get("quant_method")
+    name = " ".join(str(config[f]) for f in ("quant_method", "format", "quant_algo") if f in config)
+    if (method and method not in DECODED_METHODS) or config.get("transform_config"):
+        raise QuantplanError(f"{source} is already quantized with {name}. {REMEDY}")
+    plain = [key for key, entry in weights.entries.items() if not entry.decode]
+    for key in plain:
+        stored = weights.stored[key]
+        is_weight = key.rpartition(".")[2] in WEIGHT_NAMES or key.endswith("_blocks")
+        if is_weight and stored.dtype[0] in "IU":
+            raise QuantplanError(
+                f"{source} is already quantized with {name or 'an undeclared method'}: "
+                f"{key} is {stored.dtype}, with no scale that decodes it. {REMEDY}"
+            )
+    for key in plain:
+        weights._require_scale(key)
+
+
+def _is_damaged(tensor: Tensor) -> bool:
+    if not (tensor.is_floating_point() and tensor.element_size() > 1 and tensor.numel()):
+        return False
+    extremes = torch.stack(tensor.aminmax())
+    # Only a matrix must be finite: a clipping bound may rightly be infinite.
+    return bool((~extremes.isfinite() if tensor.ndim > 1 else extremes.isnan()).any())
