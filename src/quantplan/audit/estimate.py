@@ -1,0 +1,135 @@
+"""The dry run: what a quantization will write and need, worked out from shapes."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from quantplan.audit.coverage import FLOATS
+from quantplan.audit.names import collapse, size
+from quantplan.plan.definition import Config
+from quantplan.plan.module_plan import ModuleSpec
+from quantplan.targets import Target
+
+DEGREES = (2, 4, 8, 16)
+FLOAT_BYTES = dict(FLOATS.values())
+LOW_SHARE = 0.5
+
+
+def _scale_bytes(target: Target) -> int:
+    scheme = target.scheme
+    groups = target.columns // scheme.group_width(target.columns)
+    each = FLOAT_BYTES[scheme.scale_dtype] if scheme.grid in ("int", "fp8") else 1
+    zeros = 0 if scheme.symmetric else -(-target.rows * scheme.bits // 32) * 4 * groups
+    return target.rows * groups * each + zeros
+
+
+def packed_bytes(target: Target) -> int:
+    """The size of a matrix as compressed-tensors. Other formats differ by a few percent."""
+    bits = target.columns * target.scheme.bits
+    row = -(-bits // 32) * 4 if target.scheme.grid == "int" else bits // 8
+    extra = {"int": 16, "nvfp4": 4}.get(target.scheme.grid, 0)  # its shape, or its global scale
+    return target.rows * row + _scale_bytes(target) + extra
+
+
+def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes: int) -> int:
+    """Weights and solver state at their peak. Routed experts are loaded a few at a time."""
+    layers: Counter[int | None] = Counter()
+    stacks: Counter[tuple[str, int]] = Counter()
+    for target in targets:
+        if not target.expert:
+            layers[target.layer] += target.rows * target.columns
+            stacks[target.fused, target.columns] += target.rows
+    # In float32: a second moment, its factor and a work copy; the matrix, its error and its codes.
+    solver = max(12 * columns * (columns + rows) for (_, columns), rows in stacks.items())
+    outside = sum(cell["bytes"] for cell in coverage["regions"].get("outside", {}).values())
+    return outside + 2 * float_bytes * max(layers.values()) + solver
+
+
+def _obstacle(
+    degree: int, targets: Sequence[Target], specs: Mapping[str, ModuleSpec], config: Config
+) -> str | None:
+    """Why vLLM could not split the model over `degree` GPUs."""
+    heads = config.get("num_attention_heads")
+    kv_heads = config.get("num_key_value_heads")
+    if isinstance(heads, int) and heads % degree:
+        return f"{heads} attention heads do not divide"
+    if isinstance(kv_heads, int) and kv_heads % degree and degree % kv_heads:
+        return f"{kv_heads} key-value heads neither divide nor repeat evenly"
+    for target in targets:
+        roles = specs[target.name].roles if target.name in specs else ()
+        if "o" in roles or "down" in roles:
+            group = max(target.scheme.group_size, 1)
+            if target.columns % (degree * group):
+                return f"{collapse(target.name)}: {target.columns} columns do not split" + (
+                    f" into whole groups of {group}" if group > 1 else ""
+                )
+        elif ("gate" in roles or "up" in roles) and target.rows % degree:
+            return f"{collapse(target.name)}: {target.rows} rows do not split"
+    return None
+
+
+def dry_run(
+    coverage: Mapping[str, Any],
+    targets: Sequence[Target],
+    specs: Mapping[str, ModuleSpec],
+    dtype: str,
+    config: Config,
+) -> dict[str, Any]:
+    weights = sum(target.rows * target.columns for target in targets)
+    packed = sum(map(packed_bytes, targets))
+    output = coverage["bytes"] - coverage["quantized_bytes"] + packed
+    codes = weights + sum(map(_scale_bytes, targets))  # a byte to a weight, until it is exported
+    text = config.get("text_config") or config
+    unlike = [target for target in targets if not target.expert]
+    obstacles = {degree: _obstacle(degree, unlike, specs, text) for degree in DEGREES}
+    return {
+        "output_bytes": output,
+        "bits_per_weight": round(8 * packed / weights, 4),
+        "memory_bytes": _memory(coverage, targets, FLOAT_BYTES[dtype]),
+        "disk_bytes": coverage["bytes"] + codes + output,
+        "tensor_parallel": [1, *(degree for degree, why in obstacles.items() if not why)],
+        "tensor_parallel_obstacles": {str(d): why for d, why in obstacles.items() if why},
+    }
+
+
+def cautions(coverage: Mapping[str, Any]) -> list[str]:
+    """What a reader of this audit must not miss."""
+    notes = []
+    if not coverage["checked_against_model"]:
+        notes.append(
+            "Not checked against a real model: transformers has no class for this type, so the "
+            "owners come from the definition's aliases alone."
+        )
+    decoder = {fate: cell["bytes"] for fate, cell in coverage["regions"]["decoder"].items()}
+    if (share := decoder.get("quantized", 0) / sum(decoder.values())) < LOW_SHARE:
+        notes.append(f"Only {share:.0%} of the decoder's bytes are quantized.")
+    return notes
+
+
+def describe_dry_run(coverage: Mapping[str, Any]) -> str:
+    """What `dvc repro validate` prints."""
+    estimate = coverage["dry_run"]
+    degrees = ", ".join(map(str, estimate["tensor_parallel"]))
+    if obstacles := estimate["tensor_parallel_obstacles"]:
+        first = min(obstacles, key=int)
+        degrees += f" (not {first}: {obstacles[first]})"
+    lines = [
+        f"Source           {size(coverage['bytes'])} in {coverage['tensors']:,} tensors, "
+        "all accounted for",
+        f"To quantize      {coverage['quantized_matrices']:,} matrices, "
+        f"{coverage['quantized_bytes'] / coverage['bytes']:.0%} of the bytes",
+        f"Output size      {size(estimate['output_bytes'])}",
+        f"Bits per weight  {estimate['bits_per_weight']:.2f} in those matrices, with their scales",
+        f"Memory           about {size(estimate['memory_bytes'])} for weights and solver, "
+        "plus activations",
+        f"Disk             about {size(estimate['disk_bytes'])} for source, codes and output",
+        f"Tensor parallel  {degrees}",
+    ]
+    if unloaded := coverage["regions"].get("unloaded"):
+        lines.append(f"Never loaded     {unloaded['kept']['tensors']:,} tensors, kept as they are")
+    for rule in coverage["rules"]:
+        lines.append(
+            f"Rule {rule['match']!r} decides {rule['won']} of its {rule['matched']} matches"
+        )
+        lines += [f"  {pattern}" for pattern in rule["matches"]]
+    return "\n".join([*lines, *cautions(coverage)])

@@ -1,0 +1,171 @@
+"""Decides once, from headers alone, which matrices are quantized and onto which grid."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, Protocol
+
+import pyarrow as pa
+
+from quantplan.audit.coverage import count_coverage, model_dtype, summarize_rules
+from quantplan.audit.declarations import Declarations, Row, check_declarations, read_rows
+from quantplan.audit.estimate import dry_run
+from quantplan.audit.rules import SchemeRequest, match_rules, resolve_schemes
+from quantplan.errors import QuantplanError, some
+from quantplan.plan.definition import Config, Definition
+from quantplan.plan.module_plan import ModuleSpec
+from quantplan.targets import Scheme, Target
+
+__all__ = ["Limits", "SchemeRequest", "validate"]
+
+# The roles that vLLM merges into one matrix, which can have only one scheme.
+FUSED_ROLES = ({"q", "k", "v"}, {"gate", "up"})
+
+
+class Limits(Protocol):
+    """What an output format and its loader accept."""
+
+    def fit(self, scheme: Scheme) -> Scheme: ...
+
+    def check(self, targets: list[Target], skipped: list[Target]) -> None:
+        """Refuse what cannot be served, such as a fused set that has two schemes."""
+
+
+def _matrices(rows: Sequence[Row], declarations: Declarations) -> dict[str, ModuleSpec]:
+    """The declaration of each decoder matrix, by owner, sorted by layer and then plan order."""
+    blocks = declarations.plan.module_plan.blocks
+    rank = {template: n for n, template in enumerate(t for block in blocks for t in block)}
+    prefixes = declarations.plan.decoder_prefixes
+    found = [
+        ((prefixes.index(row.prefix), row.layer, rank[spec.template], row.expert or 0), row, spec)
+        for row in rows
+        if row.region == "decoder" and row.is_matrix and (spec := declarations.of(row))
+    ]
+    return {row.owner: spec for _, row, spec in sorted(found, key=lambda item: item[0])}
+
+
+def _fused_sets(specs: Mapping[str, ModuleSpec], weight: Mapping[str, Row]) -> list[list[str]]:
+    """Siblings that are fused, among those that each layer really has."""
+    siblings = defaultdict(list)
+    for name, spec in specs.items():
+        for family, roles in enumerate(FUSED_ROLES):
+            if spec.roles and roles.issuperset(spec.roles):
+                siblings[name.rpartition(".")[0], family, weight[name].columns].append(name)
+    sets = defaultdict(list)
+    for family_key, names in siblings.items():
+        # A role that occurs twice is factorized, and only factors of one subset read one input.
+        factorized = max(Counter(role for n in names for role in specs[n].roles).values()) > 1
+        for name in names:
+            sets[family_key, specs[name].group if factorized else None].append(name)
+    return [names for names in sets.values() if len(names) > 1]
+
+
+def _check_keys(rows: Sequence[Row], schemes: Mapping[str, Scheme]) -> None:
+    """A quantized matrix replaces its keys, so nothing else may need them or hide beside them."""
+    replaced = {row.key: row for row in rows if row.is_matrix and row.owner in schemes}
+    # For fused experts, the module that holds the tensor is not the owner of any one matrix.
+    modules = {row.tensor.rpartition(".")[0] for row in replaced.values()}
+    for row in rows:
+        if row.region == "unloaded":
+            if row.owner in schemes or row.owner in modules:
+                raise QuantplanError(
+                    f"{row.key} sits on {row.owner}, which is to be quantized, but the model never "
+                    "loads it. If it is a scale, the weight means nothing without it. Start from a "
+                    "checkpoint without the key, or skip the module in scheme.rules."
+                )
+        elif (target := replaced.get(row.key)) and "tied" in row.conversion:
+            name = row.owner if row.owner in schemes else target.owner
+            raise QuantplanError(
+                f"{name} cannot be quantized: {row.owner} is tied to {row.key}, and one tensor "
+                "serves both. Leave it out in scheme.rules, or untie the checkpoint first."
+            )
+        elif target and not (row.is_matrix and row.owner in schemes):
+            raise QuantplanError(
+                f"{row.key} holds both {target.owner}, which is to be quantized, and {row.owner}, "
+                "which is not. Quantize or skip them together."
+            )
+
+
+def _head(rows: Sequence[Row], definition: Definition) -> str | None:
+    head = definition.head
+    return head if any(row.owner == head and row.is_matrix for row in rows) else None
+
+
+def validate(
+    manifest: pa.Table,
+    owners: pa.Table,
+    definition: Definition,
+    method: str | None,
+    request: SchemeRequest,
+    limits: Limits | None,
+    config: Config,
+) -> tuple[list[Target], dict[str, Any]]:
+    """The targets, by layer and then plan order, and reports/coverage.json.
+
+    Without `limits`, no format's restrictions apply.
+    """
+    rows, declarations = read_rows(owners), Declarations(definition.effective(method))
+    if lost := sorted(set(manifest["key"].to_pylist()) ^ {row.key for row in rows}):
+        raise QuantplanError(
+            f"The manifest and the owners table disagree about {some(lost)}. "
+            "Run `dvc repro owners` again."
+        )
+    check_declarations(rows, declarations, config)
+
+    specs = _matrices(rows, declarations)
+    weight: dict[str, Row] = {}
+    keys: dict[str, tuple[str, ...]] = defaultdict(tuple)
+    for row in sorted((row for row in rows if row.is_matrix), key=lambda row: row.is_scale):
+        weight.setdefault(row.owner, row)
+        keys[row.owner] += (row.key,)
+
+    candidates = {name: weight[name].columns for name, spec in specs.items() if spec.candidate}
+    head = _head(rows, definition)
+    kept = {row.owner for row in rows if row.owner and row.owner not in candidates}
+    matches = match_rules(request, candidates, head, sorted(kept))
+    winners = {n: rule for rule, names in zip(request.rules, matches, strict=True) for n in names}
+    if head in winners and not winners[head].get("skip"):
+        candidates[head] = weight[head].columns
+    chosen = {n: width for n, width in candidates.items() if not winners.get(n, {}).get("skip")}
+    if not chosen:
+        raise QuantplanError(
+            "Nothing is left to quantize. Remove a skip from scheme.rules, or declare a matrix "
+            f"in {definition.place}."
+        )
+    dtype = model_dtype(manifest)
+    schemes = resolve_schemes(request, chosen, winners, dtype)
+    sets = _fused_sets(specs, weight)
+    _check_keys(rows, schemes)
+
+    fused: dict[str, str] = {}
+    for names in sets:
+        label = "+".join([names[0], *(name.rpartition(".")[2] for name in names[1:])])
+        fused |= dict.fromkeys(names, label)
+    fit = cache(limits.fit if limits else lambda scheme: scheme)
+
+    def target(name: str, scheme: Scheme) -> Target:
+        row = weight[name]
+        return Target(
+            name=name,
+            stored=row.stored,
+            kind=row.kind,
+            layer=row.layer,
+            path=row.path or name,
+            expert=row.expert,
+            fused=fused.get(name, name),
+            keys=keys[name],
+            rows=row.rows,
+            columns=row.columns,
+            scheme=scheme,
+        )
+
+    targets = [target(name, fit(schemes[name])) for name in chosen]
+    if limits:
+        partners = {n for names in sets if any(m in chosen for m in names) for n in names}
+        skipped = [n for n in specs if n not in chosen and (n in candidates or n in partners)]
+        limits.check(targets, [target(name, targets[0].scheme) for name in skipped])
+
+    coverage = count_coverage(manifest, rows, declarations, targets)
+    coverage["rules"] = summarize_rules(request.rules, matches, winners)
+    coverage["dry_run"] = dry_run(coverage, targets, specs, dtype, config)
+    return targets, coverage
