@@ -1,0 +1,125 @@
+"""Windows sampled from the source model itself."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.cache_utils import DynamicLayer
+
+from quantplan.checkpoint.weights import Weights
+from quantplan.data.encoder import Encoder
+from quantplan.data.request import HUB, SUFFIXES, Request
+from quantplan.errors import QuantplanError
+from quantplan.model.loader import load_whole
+from quantplan.progress import track
+
+MIN_CACHE_BYTES = 1 << 30
+MAX_BATCH = 128  # beyond this a larger batch is no faster, and its logits grow
+
+
+def generate(
+    weights: Weights,
+    encoder: Encoder,
+    request: Request,
+    role: str,
+    seed: int,
+    device: torch.device,
+    trust_remote_code: bool = False,
+) -> Tensor:
+    """Windows [samples, length] from the model's whole distribution, at temperature 1."""
+    model_bytes = sum(math.prod(e.shape) * e.dtype.itemsize for e in weights.entries.values())
+    # The batch follows from the model and not from free memory, as it can change the rounding.
+    cache_bytes = max(MIN_CACHE_BYTES, model_bytes // 4)
+    _require_memory(model_bytes + cache_bytes, device, role)
+    model: Any = load_whole(weights, device, trust_remote_code=trust_remote_code)
+    config = model.config.get_text_config()
+    window_bytes = _cached_per_token(config) * request.length * model.dtype.itemsize
+    batch = max(1, min(MAX_BATCH, cache_bytes // window_bytes))
+
+    # A model with no BOS is prompted with the end of a document, which the window leaves out.
+    prompt = torch.tensor(encoder.opening or encoder.separator, device=device)
+    steps = request.length - len(encoder.opening)
+    generator = torch.Generator().manual_seed(seed)
+    draws = torch.rand(request.samples, steps, generator=generator).to(device)
+    batches = draws.tensor_split(math.ceil(request.samples / batch))
+    total = len(batches) * steps
+    ticks = iter(track(range(total), f"Generating {role} text", total))
+    next(ticks)
+    windows = [sample(model, prompt, part, encoder.opening, ticks) for part in batches]
+    return torch.cat(windows)[:, -request.length :].cpu().contiguous()
+
+
+def sample(
+    model: Any, prompt: Tensor, draws: Tensor, banned: list[int], ticks: Iterator[int]
+) -> Tensor:
+    """Continue `prompt` [P] by one token for each uniform draw [B, T]; returns [B, P + T].
+
+    Stock `generate` drives the steps, since it knows every architecture's state. Its two costs
+    are replaced: a random number for each vocabulary entry, and a copy of the cache at each step.
+    """
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        step = ids.shape[1] - len(prompt)
+        if step == 0:
+            logits[:, banned] = -math.inf
+        cumulative = logits.softmax(-1).cumsum_(-1)
+        if cumulative[:, -1].isnan().any():
+            raise QuantplanError("The source model computes NaN. Use an undamaged copy of it.")
+        point = draws[:, step, None] * cumulative[:, -1:]
+        token = torch.searchsorted(cumulative[:, :-1].contiguous(), point, right=True)
+        next(ticks, None)
+        return logits.zero_().scatter_(1, token, 1.0)  # which greedy decoding then picks
+
+    def reserve(module: nn.Module, inputs: object, output: Any) -> None:
+        layers = getattr(output.get("past_key_values"), "layers", [])
+        for index, layer in enumerate(layers):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                layers[index] = _ReservedLayer(layer, len(prompt) + draws.shape[1])
+
+    # The checkpoint's own settings would stop at an end token, or penalize repetition.
+    model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False)
+    ids = prompt.repeat(len(draws), 1)
+    with model.register_forward_hook(reserve):
+        return model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[choose])
+
+
+class _ReservedLayer(DynamicLayer):
+    """A layer's keys and values [B, heads, T, D], growing inside room that is set aside once."""
+
+    def __init__(self, layer: DynamicLayer, length: int) -> None:
+        vars(self).update(vars(layer))
+        self.room = [
+            nn.functional.pad(held, (0, 0, 0, length - held.shape[-2]))
+            for held in (layer.keys, layer.values)
+        ]
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        stop = start + keys.shape[-2]
+        for room, new in zip(self.room, (keys, values), strict=True):
+            room[..., start:stop, :] = new
+        self.keys, self.values = (room[..., :stop, :] for room in self.room)
+        return self.keys, self.values
+
+
+def _cached_per_token(config: Any) -> int:
+    """The numbers that plain attention would keep; other kinds keep about as many or fewer."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * config.num_hidden_layers * shared * width
+
+
+def _require_memory(needed: int, device: torch.device, role: str) -> None:
+    on_gpu = device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+    if needed > free:
+        raise QuantplanError(
+            f"Generating text needs the whole model in memory: {needed / 2**30:.1f} GiB on "
+            f"{device}, where {free / 2**30:.1f} GiB is free. Set {role}.source to a file "
+            f"({', '.join(SUFFIXES)}) or to {HUB}OWNER/NAME/FILE.parquet."
+        )

@@ -1,0 +1,30 @@
+"""How much of the evaluation text was calibrated on."""
+
+import logging
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+SPAN = 32  # tokens; unrelated texts share almost no run this long
+LIMIT = 0.01
+
+
+def overlap(calibration: Tensor, evaluation: Tensor) -> dict[str, Any]:
+    """The share of evaluation's runs of tokens that calibration has too, at any offset."""
+    span = min(SPAN, calibration.shape[1], evaluation.shape[1])
+    fraction = float(np.isin(_runs(evaluation, span), _runs(calibration, span)).mean())
+    if fraction > LIMIT:
+        logging.getLogger(__name__).warning(
+            "%.0f%% of the evaluation text is also calibration text, so the scores are too good. "
+            "Evaluate on other text.",
+            100 * fraction,
+        )
+    return {"fraction": fraction, "flagged": fraction > LIMIT}
+
+
+def _runs(windows: Tensor, span: int) -> np.ndarray:
+    """A 64-bit hash of each run of `span` tokens in [windows, length]."""
+    factors = np.random.default_rng(0).integers(2**64, size=span, dtype=np.uint64)
+    runs = np.lib.stride_tricks.sliding_window_view(windows.numpy().astype(np.uint64), span, 1)
+    return runs @ factors
