@@ -1,6 +1,7 @@
 """A quantized matrix in the one convention that methods write and formats read."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -58,14 +59,25 @@ class Codes:
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
+    def to(self, device: str | torch.device) -> "Codes":
+        return self._map(lambda tensor: tensor.to(device))
+
     def __getitem__(self, index: int) -> "Codes":
         """One matrix [N, K] of a stack [E, N, K]."""
-        return replace(self, **{name: t[index] for name, t in self.tensors().items()})  # type: ignore[arg-type]
+        return self._map(lambda tensor: tensor[index])
 
     def rows(self, start: int, stop: int) -> "Codes":
         """The matrix [..., stop - start, K] made of some of the rows."""
-        cut = {n: t[..., start:stop, :] for n, t in self.tensors().items() if n != "global_scale"}
-        return replace(self, **cut)  # type: ignore[arg-type]
+        cut = self._map(lambda tensor: tensor[..., start:stop, :])
+        return replace(cut, global_scale=self.global_scale)
+
+    def merged(self) -> "Codes":
+        """Row blocks [E, n, K] with one global scale, as the stack of one matrix [1, E · n, K]."""
+        whole = self._map(lambda tensor: tensor.flatten(0, 1)[None])
+        return replace(whole, global_scale=self._map(lambda tensor: tensor[:1]).global_scale)
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Codes":
+        return Codes(self.scheme, **{name: change(t) for name, t in self.tensors().items()})
 
 
 def write_codes(path: Path, codes: dict[str, Codes], floats: dict[str, Tensor]) -> None:

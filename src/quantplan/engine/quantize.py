@@ -1,0 +1,129 @@
+"""Quantize a checkpoint in one forward pass over the calibration tokens."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from quantplan.audit.residuals import Residual, find_residuals
+from quantplan.checkpoint.weights import Weights
+from quantplan.engine.journal import Record, open_journal
+from quantplan.engine.ranks import Ranks, joined_ranks
+from quantplan.engine.scheduler import Scheduler, holder
+from quantplan.errors import QuantplanError, some
+from quantplan.methods.base import Method
+from quantplan.model.loader import StreamedModel, stored_dtype
+from quantplan.model.twin import build_twin
+from quantplan.plan.definition import EffectivePlan
+from quantplan.progress import track
+from quantplan.stream.walk import Walk, batched
+from quantplan.targets import Target
+
+BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+FALLBACK_SHARE = 0.05
+"""The share of modules whose solve may fall back before the run counts as failed."""
+
+MODULES = pa.schema(
+    {
+        "name": pa.string(),
+        "layer": pa.int64(),
+        "path": pa.string(),
+        "expert": pa.int64(),
+        "method": pa.string(),
+        "tokens": pa.int64(),
+        "damping": pa.float64(),
+        "error": pa.float64(),  # the energy of the output's error, over that of the output
+        "fallback": pa.string(),
+    }
+)
+
+
+def quantize(
+    weights: Weights,
+    targets: list[Target],
+    plan: EffectivePlan,
+    shared: Sequence[tuple[str, ...]],
+    method: Method,
+    tokens: Tensor,
+    out: Path,
+    *,
+    scratch: Path,
+    device: str = "cpu",
+    trust_remote_code: bool = False,
+    budget: int | None = None,
+    batch_tokens: int | None = None,
+) -> pa.Table:
+    """Write the codes of `targets` to `out`, and return what happened to each.
+
+    `tokens` is [windows, length], and `budget` the bytes that waiting activations may take on the
+    device. A second call with the same `scratch` goes on where the first was stopped.
+    """
+    streamed = StreamedModel(weights, device, compute_dtype(weights, device), trust_remote_code)
+    by_layer: dict[str | None, list[Target]] = defaultdict(list)
+    for target in targets:
+        layer = None if target.layer is None else target.name.removesuffix(f".{target.path}")
+        by_layer[layer].append(target)
+    heads = by_layer.pop(None, [])
+
+    with joined_ranks(device) as ranks, open_journal(scratch, ranks) as journal:
+        batches = _batches(
+            tokens, batch_tokens or BATCH_TOKENS[streamed.device.type], method, ranks
+        )
+        walk = Walk(streamed, scratch, budget, plan.decoder_prefixes, ranks.union)
+        residuals = _residuals(walk, targets, trust_remote_code) if method.follows_original else {}
+        scheduler = Scheduler(walk, method, plan.module_plan, shared, residuals, journal, ranks)
+        with walk.running():
+            left = [name for name in (*by_layer, *(t.name for t in heads)) if not journal.has(name)]
+            passes = walk.start(batches) if method.calibrated and left else []
+            if passes and method.follows_original:
+                passes += walk.start(batches, original=True)
+            for layer in walk.entered(passes, "Quantizing") if passes else ():
+                scheduler.run_layer(layer, by_layer.get(layer, []), passes)
+            # Every layer if the method needs no data; otherwise those that text never reaches.
+            unreached = [name for name in by_layer if name and not journal.has(name)]
+            for layer in track(unreached, "Quantizing without data", len(unreached)):
+                scheduler.run_layer(layer, by_layer[layer], [])
+            for head in heads:
+                scheduler.run_head(head, passes)
+        records = {record["name"]: record for record in journal.records()}
+        _check_fallbacks(list(records.values()))
+        if ranks.index == 0:
+            journal.publish(out)
+    return pa.Table.from_pylist([records[target.name] for target in targets], MODULES)
+
+
+def compute_dtype(weights: Weights, device: str) -> torch.dtype:
+    """The checkpoint's own type where the device multiplies it fast, and otherwise float32."""
+    dtype = stored_dtype(weights)
+    fast = device != "cpu" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
+    return dtype if fast else torch.float32
+
+
+def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:
+    if ranks.count > 1 and (method.prepares or method.refines):
+        raise QuantplanError(
+            f"{method.name} works on whole layers, which ranks cannot share. Use one rank."
+        )
+    if len(tokens) < ranks.count:
+        raise QuantplanError(
+            f"{ranks.count} ranks cannot share {len(tokens)} windows. Raise calibration.samples."
+        )
+    return batched(tokens[ranks.index :: ranks.count], batch_tokens)
+
+
+def _residuals(walk: Walk, targets: list[Target], trust_remote_code: bool) -> dict[str, Residual]:
+    twin = build_twin(walk.model.config, trust_remote_code)
+    return find_residuals(twin, walk.layers, map(holder, targets))
+
+
+def _check_fallbacks(records: list[Record]) -> None:
+    """A starved expert has a sound estimate; a solve that failed again and again does not."""
+    failed = [r["name"] for r in records if r["fallback"] in ("damping", "rounding")]
+    if len(failed) > max(2, FALLBACK_SHARE * len(records)):
+        raise QuantplanError(
+            f"{len(failed)} of {len(records)} modules could not be solved as asked "
+            f"({some(failed)}). Raise calibration.samples or method.damping."
+        )

@@ -1,0 +1,173 @@
+"""Takes the passes through one layer: load, prepare, solve, refine, write, free."""
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from quantplan.audit.residuals import Residual
+from quantplan.codes import CodeStore
+from quantplan.engine.dense import Dense
+from quantplan.engine.experts import FusedExperts
+from quantplan.engine.journal import Journal
+from quantplan.engine.ranks import Ranks
+from quantplan.engine.solver import Solver
+from quantplan.errors import QuantplanError
+from quantplan.methods.base import Method
+from quantplan.plan.module_plan import ModulePlan
+from quantplan.stream.layer import Layer
+from quantplan.stream.passes import Pass
+from quantplan.stream.walk import Walk
+from quantplan.targets import Target
+
+
+@dataclass
+class Scheduler:
+    walk: Walk
+    method: Method
+    plan: ModulePlan
+    shared: Sequence[tuple[str, ...]]
+    residuals: Mapping[str, Residual]
+    journal: Journal
+    ranks: Ranks
+
+    def run_layer(self, name: str, targets: list[Target], passes: list[Pass]) -> None:
+        """Afterwards the passes that stood at the layer have gone through its stored codes."""
+        streamed, method = self.walk.streamed, self.method
+        passes = [p for p in passes if p.at(name)]
+        solver = Solver(method, self.ranks)
+        finished = self.journal.has(name) or not targets
+        whole = not finished and bool(passes) and (method.prepares or method.refines)
+        streamed.fill(streamed.read(streamed.names(name, with_experts=whole)))
+        if not finished:
+            self._solve(name, targets, passes, solver, whole)
+        if finished or (whole and method.refines):
+            stored = self.journal.store(name)
+            self._restore_floats(name, stored)
+            self._cross(name, targets, passes, solver, stored)
+        streamed.free(streamed.names(name))
+
+    def run_head(self, target: Target, passes: list[Pass]) -> None:
+        if not self.journal.has(target.name):
+            solver = Solver(self.method, self.ranks)
+            Dense(self.walk.model, [target], (), {}, solver, None).solve(target.name, passes)
+            self.journal.add(solver.take(), {})
+            self.journal.finish(target.name, solver.records)
+
+    def _solve(
+        self, name: str, targets: list[Target], passes: list[Pass], solver: Solver, whole: bool
+    ) -> None:
+        layer = Layer(
+            name,
+            self.walk.model.get_submodule(name),
+            self.plan,
+            targets,
+            zlib.crc32(name.encode()),
+            self.walk.streamed.device,
+            *([p.stop for p in passes if p.stop and p.original == flag] for flag in (False, True)),
+        )
+        floats = self._prepare(layer) if whole and self.method.prepares else {}
+        if whole and self.method.refines:
+            # Refining changes the layer's output, so the real passes wait and copies go ahead.
+            scouts = [
+                self.walk.launch(partial(_call, layer, batch, original), batch, original)
+                for original, entries in ((False, layer.entries), (True, layer.original_entries))
+                for batch in range(len(entries))
+            ]
+            self._cross(name, targets, scouts, solver, None)
+            solver.codes = self.method.refine(layer, solver.take())
+        else:
+            self._cross(
+                name, targets, passes, solver, None, lambda: self.journal.add(solver.take(), {})
+            )
+        self.journal.add(solver.take(), floats)
+        self.journal.finish(name, solver.records)
+
+    def _cross(
+        self,
+        layer: str,
+        targets: list[Target],
+        passes: list[Pass],
+        solver: Solver,
+        stored: CodeStore | None,
+        chunk_done: Callable[[], None] = lambda: None,
+    ) -> None:
+        holders: dict[str, list[Target]] = defaultdict(list)
+        for target in _in_order_of_use(targets):
+            holders[holder(target)].append(target)
+        fused = self.walk.streamed.experts
+        residuals = {n: r for n, r in self.residuals.items() if n in holders and stored is None}
+        linear = [target for target in targets if target.kind != "expert"]
+        dense = Dense(self.walk.model, linear, self.shared, residuals, solver, stored)
+        visited = set()
+
+        def visit(name: str, waiting: list[Pass]) -> list[Tensor] | None:
+            if name not in fused:
+                dense.solve(name, waiting)
+                return None
+            if name in visited and stored is None:
+                raise QuantplanError(
+                    f"{name} is called twice in one layer, which fused experts cannot be solved "
+                    "under. Use method=rtn."
+                )
+            visited.add(name)
+            job = (holders.get(name, []), waiting, residuals.get(name), solver, stored)
+            return FusedExperts(self.walk, name, *job).run(chunk_done)
+
+        with dense.watching():
+            self.walk.cross(layer, passes, visit, {name: i for i, name in enumerate(holders)})
+        dense.solve_unreached()
+        for name in holders:
+            if name in fused and name not in visited and stored is None:
+                visit(name, [])
+        for crossed in passes:
+            crossed.seen.clear()
+
+    def _prepare(self, layer: Layer) -> dict[str, Tensor]:
+        """Let the method edit the layer; what it changes and is not quantized must be written."""
+        streamed = self.walk.streamed
+        coded: dict[str, int] = defaultdict(int)
+        for target in layer.targets:
+            coded[layer.parameter(target)] += target.rows * target.columns
+        state = layer.module.state_dict()
+        before = {path: t.clone() for path, t in state.items() if coded[path] < t.numel()}
+        self.method.prepare(layer)
+        floats = {}
+        for path, tensor in layer.module.state_dict().items():
+            if path not in before or torch.equal(tensor, before[path]):
+                continue
+            if coded[path]:
+                raise QuantplanError(
+                    f"{self.method.name} rescales all of {layer.name}.{path}, but scheme.rules "
+                    "skips some of its experts. Skip all of them or none."
+                )
+            key, dtype = streamed.stored_as(f"{layer.name}.{path}")
+            floats[key] = tensor.to(dtype, copy=True)
+            tensor.copy_(floats[key])
+        return floats
+
+    def _restore_floats(self, layer: str, stored: CodeStore) -> None:
+        streamed = self.walk.streamed
+        for name in streamed.names(layer) if stored.float_keys else ():
+            if (key := streamed.stored_as(name)[0]) in stored.float_keys:
+                streamed.fill({name: stored.changed(key)})
+
+
+def holder(target: Target) -> str:
+    """The real module that holds a target."""
+    return target.name.rsplit(".", 2)[0] if target.kind == "expert" else target.name
+
+
+def _in_order_of_use(targets: list[Target]) -> list[Target]:
+    """Plan order, except that one expert is run to its end before the next begins."""
+    routed = iter(sorted((t for t in targets if t.expert is not None), key=lambda t: t.expert or 0))
+    return [target if target.expert is None else next(routed) for target in targets]
+
+
+def _call(layer: Layer, batch: int, original: bool) -> None:
+    args, kwargs = layer.inputs(batch, original)
+    layer.module.forward(*args, **kwargs)

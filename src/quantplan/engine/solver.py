@@ -1,0 +1,82 @@
+"""Hands stacks of matrices to the method, and keeps the codes and the record of each."""
+
+from torch import Tensor
+
+from quantplan.codes import Codes
+from quantplan.engine.journal import Record
+from quantplan.engine.ranks import Ranks
+from quantplan.errors import QuantplanError
+from quantplan.methods.base import Method, NonFinite, Solution
+from quantplan.methods.statistics import Statistics
+from quantplan.targets import Target
+
+
+class Solver:
+    def __init__(self, method: Method, ranks: Ranks) -> None:
+        self.method, self.ranks = method, ranks
+        self.codes: dict[str, Codes] = {}  # solved, and not yet taken
+        self.records: list[Record] = []
+
+    def solve(
+        self,
+        stack: list[list[Target]],
+        weight: Tensor,
+        statistics: Statistics | None,
+        amax: Tensor,
+    ) -> Tensor:
+        """Quantize `weight` [E, N, K] and return it dequantized.
+
+        `stack[e]` lists the targets whose rows make up `weight[e]`. A single list for E > 1 is one
+        projection cut into E row blocks, each with an input of its own.
+        """
+        first = stack[0][0]
+        if statistics is not None:
+            self.ranks.reduce(statistics)
+        try:
+            solution = self.ranks.solve(self.method, weight, statistics, first.scheme, amax)
+        except NonFinite as error:
+            raise QuantplanError(
+                f"{first.name} cannot be quantized: {error}. Check the checkpoint for damaged "
+                "weights in or before that module."
+            ) from None
+        tokens = statistics.tokens if statistics else [0] * len(weight)
+        merged = solution if len(stack) == len(weight) else _as_one_matrix(solution)
+        for index, targets in enumerate(stack):
+            start = 0
+            for target in targets:
+                rows = slice(start, start := start + target.rows)
+                self.codes[target.name] = merged.codes[index].rows(rows.start, rows.stop)
+                self.records.append(self._record(target, merged, index, rows, tokens[index]))
+        return solution.codes.dequantize().to(weight.dtype)
+
+    def take(self) -> dict[str, Codes]:
+        codes, self.codes = self.codes, {}
+        return codes
+
+    def _record(
+        self, target: Target, solution: Solution, index: int, rows: slice, tokens: int
+    ) -> Record:
+        error, energy = (t[index, rows].sum().item() for t in (solution.error, solution.energy))
+        fallback = solution.fallback[index]
+        return {
+            "name": target.name,
+            "layer": target.layer,
+            "path": target.path,
+            "expert": target.expert,
+            "method": "rtn" if fallback == "rounding" else self.method.name,
+            "tokens": tokens,
+            "damping": float(solution.damping[index]),
+            "error": error / energy if energy else 0.0,
+            "fallback": fallback,
+        }
+
+
+def _as_one_matrix(solution: Solution) -> Solution:
+    """Row blocks [E, n, K] as the one matrix [1, E · n, K] that they are stored as."""
+    return Solution(
+        solution.codes.merged(),
+        [max(solution.damping)],
+        solution.error.reshape(1, -1),
+        solution.energy.reshape(1, -1),
+        [next(filter(None, solution.fallback), None)],
+    )

@@ -1,0 +1,77 @@
+"""The source model's final hidden states: exact, and far smaller than its logits."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from quantplan.artifacts import FORMAT_VERSION, check_version
+from quantplan.checkpoint.weights import Weights
+from quantplan.errors import QuantplanError
+from quantplan.model.loader import StreamedModel
+from quantplan.stream.passes import Pass
+from quantplan.stream.walk import Walk, batched
+
+BATCH_TOKENS = 1024
+"""Small, because a batch's logits are [tokens, vocabulary] in float32."""
+
+
+@contextmanager
+def at_head(
+    weights: Weights,
+    tokens: Tensor,
+    label: str,
+    device: str,
+    trust_remote_code: bool,
+    budget: int | None,
+    beside: Path,
+) -> Iterator[tuple[Walk, list[Pass]]]:
+    """Passes over tokens [windows, length], stopped at the head. They spill next to `beside`."""
+    # In bfloat16 the rounding of activations alone would outweigh what 8 bits lose.
+    streamed = StreamedModel(weights, device, torch.float32, trust_remote_code)
+    with (
+        TemporaryDirectory(dir=beside.parent, prefix=".spill-") as folder,
+        Walk(streamed, Path(folder), budget).running() as walk,
+    ):
+        yield walk, walk.to_head(batched(tokens, BATCH_TOKENS), label)
+
+
+def _file(folder: Path, batch: int) -> Path:
+    return folder / f"hidden-{batch:05}.safetensors"
+
+
+def write_reference(
+    weights: Weights,
+    tokens: Tensor,
+    out: Path,
+    device: str = "cpu",
+    trust_remote_code: bool = False,
+    budget: int | None = None,
+) -> None:
+    out.mkdir(parents=True, exist_ok=True)
+    with at_head(weights, tokens, "Source model", device, trust_remote_code, budget, out) as (
+        _,
+        passes,
+    ):
+        for stopped in passes:
+            assert stopped.stop is not None
+            hidden = stopped.stop.input.cpu().contiguous()
+            if not hidden.isfinite().all():
+                raise QuantplanError(
+                    "The source model's own output holds infinity or NaN, so nothing can be "
+                    "compared with it. Check the checkpoint for damaged weights."
+                )
+            version = {"format_version": str(FORMAT_VERSION)}
+            save_file({"hidden": hidden}, _file(out, stopped.batch), version)
+
+
+def read_reference(folder: Path, batch: int) -> Tensor:
+    """One batch's inputs to the source's head: [windows, length, hidden]."""
+    with safe_open(_file(folder, batch), "pt") as file:
+        check_version(file.metadata()["format_version"], folder)
+        return file.get_tensor("hidden")

@@ -1,0 +1,166 @@
+"""A model shell that holds only the weights in use."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor, nn
+
+from quantplan.checkpoint.weights import Weights
+from quantplan.errors import QuantplanError
+from quantplan.model import experts, linears
+from quantplan.model.lineage import Recipe, trace
+from quantplan.model.shell import build_model, inside, load_config, make_unstored, put, submodels
+
+
+def stored_dtype(weights: Weights) -> torch.dtype:
+    """The float type that most of the checkpoint's weights have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for entry in weights.entries.values():
+        if entry.dtype.is_floating_point:
+            sizes[entry.dtype] += torch.Size(entry.shape).numel()
+    return sizes.most_common(1)[0][0]
+
+
+class StreamedModel:
+    """The real model on the meta device, with a way to fill any part of it from the checkpoint."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        device: str | torch.device = "cpu",
+        dtype: torch.dtype | None = None,
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.weights = weights
+        self.device = torch.device(device)
+        self.dtype = dtype or stored_dtype(weights)
+        config = load_config(weights.checkpoint.folder(), trust_remote_code)
+        self.model = build_model(config, "meta", self.dtype, trust_remote_code)
+        self.lineage = trace(self.model, weights.entries)
+        self.experts = {n: m for n, m in self.model.named_modules() if experts.is_experts(m)}
+
+        state = self.model.state_dict()
+        self._blanks = {n: t for n, t in state.items() if n not in self.lineage.optional}
+        for pattern, exact in self.model._get_dtype_plan(self.dtype).items():
+            for name in filter(re.compile(pattern.replace("*", ".*")).search, self._blanks):
+                self._blanks[name] = self._blanks[name].to(exact)
+        self._fused = {
+            f"{name}.{parameter}"
+            for name, module in self.experts.items()
+            for parameter in experts.fused_parameters(module)
+        }
+        buffers = [n for n, _ in self.model.named_buffers(remove_duplicate=False) if n not in state]
+        make_unstored(self.model, buffers + self.lineage.optional, self.device)
+
+    def names(self, module: str = "", with_experts: bool = True) -> list[str]:
+        """The stored tensors under a module."""
+        under = (name for name in self._blanks if inside(name, module))
+        return [name for name in under if with_experts or name not in self._fused]
+
+    def towers(self) -> list[str]:
+        """The nested models that text does not pass through, such as a vision encoder."""
+        embedding = self.model.get_input_embeddings()
+        return [n for n, m in submodels(self.model).items() if embedding not in m.modules()]
+
+    def layers(self, prefixes: Sequence[str] = ()) -> list[str]:
+        """The decoder layers under `prefixes`; by default, those of the largest list of modules."""
+        modules = dict(self.model.named_modules())
+        if not prefixes:
+            towers = self.towers()
+            sizes = {
+                name: sum(p.numel() for p in module.parameters())
+                for name, module in modules.items()
+                if isinstance(module, nn.ModuleList) and not any(inside(name, t) for t in towers)
+            }
+            prefixes = sorted(sizes, key=sizes.__getitem__, reverse=True)[:1]
+        present = [prefix for prefix in prefixes if prefix in modules]
+        return [f"{p}.{child}" for p in present for child, _ in modules[p].named_children()]
+
+    def head(self) -> str:
+        head = self.model.get_output_embeddings()
+        for name, module in self.model.named_modules():
+            if module is head:
+                return name
+        raise QuantplanError(
+            f"{type(self.model).__name__} has no output head; give a causal model."
+        )
+
+    def read(self, names: Iterable[str]) -> dict[str, Tensor]:
+        """Runtime tensors by name, on the device and in the type that the model runs in."""
+        made: dict[str, Tensor] = {}
+        tensors = {}
+        for name in names:
+            source = name if name in self.lineage.recipes else self.lineage.ties.get(name, name)
+            if source not in made:
+                made |= self._make(source)
+            tensors[name] = made[source] = made[source].to(self.device, self._blanks[name].dtype)
+        return tensors
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            put(self.model, name, tensor.to(self.device, self._blanks[name].dtype))
+
+    def free(self, names: Iterable[str]) -> None:
+        for name in names:
+            put(self.model, name, self._blanks[name])
+
+    def stored_as(self, name: str) -> tuple[str, torch.dtype]:
+        """The key and type under which a new value of a runtime tensor will load again."""
+        recipe = self.lineage.recipes.get(name)
+        if recipe is None:
+            return name, stored_dtype(self.weights)
+        key = next(iter(recipe.sources))
+        return name if recipe.converter else key, self.weights.entries[key].dtype
+
+    def read_experts(self, owner: str, chunk: range) -> dict[str, Tensor]:
+        """Some of a module's experts, by projection: [len(chunk), outputs, inputs], to keep."""
+        module, cut = self.experts[owner], slice(chunk.start, chunk.stop)
+        matrices = {}
+        for parameter, projections in experts.fused_parameters(module).items():
+            name, held = f"{owner}.{parameter}", getattr(module, parameter)
+            if not held.is_meta:
+                matrices |= experts.split(module, parameter, held[cut].clone())
+            elif name in self.lineage.recipes:
+                fused = self._make_slice(self.lineage.recipes[name], cut)[name]
+                matrices |= experts.split(module, parameter, fused)
+            else:
+                for projection in projections:
+                    keys = self.lineage.stacks[owner, projection]
+                    matrices[projection] = torch.stack([self.weights.read(keys[e]) for e in chunk])
+        return {n: m.to(self.device, self.dtype).contiguous() for n, m in matrices.items()}
+
+    def _make(self, name: str) -> dict[str, Tensor]:
+        owner, _, leaf = name.rpartition(".")
+        module = self.model.get_submodule(owner)
+        if recipe := self.lineage.recipes.get(name):
+            made = recipe.make(self.weights.read, self.model)
+            if self.weights.entries[next(iter(recipe.sources))].matrix:
+                made[name] = linears.oriented(module, made[name]).contiguous()
+            return made
+        fused = torch.empty_like(self._blanks[name], device=self.device)
+        for projection, view in experts.split(module, leaf, fused).items():
+            for expert, key in self.lineage.stacks[owner, projection].items():
+                view[expert] = self.weights.read(key)
+        return {name: fused}
+
+    def _make_slice(self, recipe: Recipe, cut: slice) -> dict[str, Tensor]:
+        # Some converters decide by the parameter's shape, so they are shown its slice.
+        model = SimpleNamespace(
+            config=self.model.config, get_parameter=lambda name: self._blanks[name][cut]
+        )
+        return recipe.make(lambda key: self.weights.read(key, cut), model)
+
+
+def load_whole(
+    weights: Weights,
+    device: str | torch.device = "cpu",
+    dtype: torch.dtype | None = None,
+    trust_remote_code: bool = False,
+) -> nn.Module:
+    """The model with every weight in memory, dequantized."""
+    streamed = StreamedModel(weights, device, dtype, trust_remote_code)
+    streamed.fill(streamed.read(streamed.names()))
+    return streamed.model

@@ -1,0 +1,153 @@
+"""The model's own forward pass for every batch, held in step one layer at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quantplan.errors import QuantplanError
+from quantplan.model.loader import StreamedModel
+from quantplan.progress import track
+from quantplan.stream.passes import Pass, current, pause
+from quantplan.stream.routed import Routed, chunks, one
+from quantplan.stream.spill import Spill
+
+Visit = Callable[[str, list[Pass]], Sequence[Tensor] | None]
+"""Does the work due at a module before the passes waiting there go on; may give their outputs."""
+
+
+class Walk:
+    """Passes stop at each decoder layer, at each module of fused experts and at the head.
+
+    Grad mode belongs to the thread and not to a pass, so the caller turns it off.
+    """
+
+    def __init__(
+        self,
+        streamed: StreamedModel,
+        folder: Path,
+        budget: int | None = None,
+        prefixes: Sequence[str] = (),
+        everywhere: Callable[[set[str]], set[str]] = set,
+    ) -> None:
+        """`everywhere` adds the modules at which the passes of other processes are waiting."""
+        self._everywhere = everywhere
+        self.streamed, self.model = streamed, streamed.model
+        self.layers, self.head = streamed.layers(prefixes), streamed.head()
+        later = [*self.layers, *streamed.towers()]
+        in_later = tuple(f"{name}." for name in later)
+        streamed.fill(streamed.read(n for n in streamed.names() if not n.startswith(in_later)))
+        self.spill = Spill(streamed.device, budget, folder)
+        self._passes: list[Pass] = []
+        for name in (*self.layers, self.head):
+            hook = partial(self._stop_at, name)
+            self.model.get_submodule(name).register_forward_pre_hook(hook, with_kwargs=True)
+        for name, module in streamed.experts.items():
+            module.forward = partial(self._experts_forward, name, module.forward)
+
+    @staticmethod
+    def _stop_at(name: str, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        pause(name, args, kwargs)
+
+    def _experts_forward(
+        self, name: str, own: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if current() is None:
+            return own(*args, **kwargs)
+        return pause(name, args, kwargs).to(self.streamed.device)
+
+    def start(self, batches: Sequence[Tensor], original: bool = False) -> list[Pass]:
+        """A pass for each batch of tokens [windows, length], stopped at the first layer."""
+
+        def forward(tokens: Tensor) -> Tensor:
+            ids = tokens.to(self.streamed.device, copy=True)
+            return self.model(input_ids=ids, use_cache=False).logits
+
+        return [self.launch(partial(forward, t), i, original) for i, t in enumerate(batches)]
+
+    def launch(self, work: Callable[[], Any], batch: int, original: bool) -> Pass:
+        started = Pass(work, batch, original)
+        self._passes = [*(p for p in self._passes if not p.dead), started]
+        self.advance(started)
+        return started
+
+    def advance(self, stopped: Pass, reply: Tensor | None = None) -> Any:
+        self.spill.wake(stopped)
+        result = stopped.step(reply)
+        if stopped.stop is not None:
+            self.spill.park(stopped)
+        return result
+
+    def entered(self, passes: list[Pass], label: str) -> Iterator[str]:
+        """Each layer as the passes reach it; the caller takes them through before the next."""
+
+        def layers() -> Iterator[str]:
+            while name := next(filter(self._stops(passes).__contains__, self.layers), None):
+                yield name
+
+        yield from track(layers(), label, len(self.layers))
+        if not all(p.at(self.head) for p in passes):
+            raise QuantplanError(
+                f"{type(self.model).__name__} finished without calling {self.head} on its hidden "
+                "states, so it cannot be run a layer at a time."
+            )
+
+    def cross(
+        self, layer: str, passes: list[Pass], visit: Visit, order: Mapping[str, int] | None = None
+    ) -> None:
+        """Take passes from the layer's entry, or from within it, to whatever follows it.
+
+        Where passes wait at different modules, the first in `order` is served first: the others
+        may yet be reached by the passes waiting there.
+        """
+        order = order or {}
+        for entering in [p for p in passes if p.at(layer)]:
+            self.advance(entering)
+        while ahead := [name for name in self._stops(passes) if name.startswith(f"{layer}.")]:
+            name = min(ahead, key=lambda n: (order.get(n, len(order)), n))
+            waiting = [p for p in passes if p.at(name)]
+            for stopped, reply in zip(waiting, visit(name, waiting) or repeat(None), strict=False):
+                self.advance(stopped, reply)
+
+    def _stops(self, passes: list[Pass]) -> set[str]:
+        return self._everywhere({p.stop.module for p in passes if p.stop})
+
+    def run_experts(self, name: str, waiting: list[Pass]) -> list[Tensor]:
+        module = self.streamed.experts[name]
+        routed = Routed(module, waiting, self.spill)
+        for chunk in chunks(module):
+            stacks = self.streamed.read_experts(name, chunk)
+            for index, expert in enumerate(chunk):
+                matrices = one(stacks, index)
+                routed.project(expert, matrices, routed.activate(expert, matrices))
+        return routed.outputs()
+
+    def to_head(self, batches: Sequence[Tensor], label: str) -> list[Pass]:
+        """Run the model as the checkpoint has it, up to its head."""
+        passes = self.start(batches)
+        for layer in self.entered(passes, label):
+            names = self.streamed.names(layer, with_experts=False)
+            self.streamed.fill(self.streamed.read(names))
+            self.cross(layer, passes, self.run_experts)
+            self.streamed.free(names)
+        return passes
+
+    @contextmanager
+    def running(self) -> Iterator["Walk"]:
+        """Turns gradients off, and at the end unwinds the passes that are still stopped."""
+        try:
+            with torch.no_grad():
+                yield self
+        finally:
+            for stopped in self._passes:
+                stopped.throw()
+
+
+def batched(tokens: Tensor, batch_tokens: int) -> tuple[Tensor, ...]:
+    """Windows [windows, length] in batches of about `batch_tokens` tokens."""
+    return tokens.split(max(1, batch_tokens // tokens.shape[1]))
