@@ -1,0 +1,43 @@
+"""What an export holds, in the terms in which a quantization config has to describe it."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+
+from quantplan.targets import Scheme, Target
+
+
+@dataclass(frozen=True)
+class Module:
+    """A dense module, or all the experts of one block: a loader gives each a single scheme."""
+
+    # vLLM matches a config against the names in the file, transformers against its own.
+    names: tuple[str, ...]
+    experts: bool
+    in_decoder: bool = True
+
+    @classmethod
+    def of(cls, stored: str, runtime: str, expert: int | None, layer: int | None) -> "Module":
+        names = (name if expert is None else name.rsplit(".", 2)[0] for name in (stored, runtime))
+        return cls(tuple(dict.fromkeys(names)), expert is not None, layer is not None)
+
+    def patterns(self) -> list[str]:
+        """Regular expressions for the module and, if it holds experts, for all that it holds."""
+        return [re.escape(name) + (r"($|\.)" if self.experts else "$") for name in self.names]
+
+
+@dataclass(frozen=True)
+class Contents:
+    quantized: dict[Module, Scheme]
+    unquantized: list[Module]
+
+    @classmethod
+    def of(cls, written: list[Target], unquantized: list[Module]) -> "Contents":
+        quantized = {Module.of(t.stored, t.name, t.expert, t.layer): t.scheme for t in written}
+        return cls(quantized, list(dict.fromkeys(unquantized)))
+
+    def main_scheme(self) -> Scheme:
+        return Counter(self.quantized.values()).most_common(1)[0][0]
+
+    def has_head(self) -> bool:
+        return not all(module.in_decoder for module in self.quantized)

@@ -1,0 +1,59 @@
+"""A large model cut to one layer of each layout, with its config and its files left as they are."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from torch import nn
+
+from quantplan.model.loader import StreamedModel
+
+
+def repeated_layers(streamed: StreamedModel, prefixes: Sequence[str]) -> list[str]:
+    """The decoder layers that are built and stored like an earlier one."""
+    lineage, weights = streamed.lineage, streamed.weights
+    sources = [(tensor, recipe.sources) for tensor, recipe in lineage.recipes.items()]
+    sources += [
+        (f"{owner}.{part}", keys.values()) for (owner, part), keys in lineage.stacks.items()
+    ]
+    shapes = defaultdict(set)
+    for tensor, names in sources:
+        stored = (weights.stored[key] for name in names for key in weights.entries[name].keys)
+        shapes[tensor.rpartition(".")[0]] |= {(s.dtype, s.shape) for s in stored}
+
+    first: dict[Hashable, str] = {}
+    layers = streamed.layers(prefixes)
+    for layer in layers:
+        modules = streamed.model.get_submodule(layer).named_modules(prefix=layer)
+        layout = tuple((type(m), _switches(m), frozenset(shapes[name])) for name, m in modules)
+        first.setdefault(layout, layer)
+    return [layer for layer in layers if layer not in first.values()]
+
+
+def _switches(module: nn.Module) -> Hashable:
+    """They tell apart, say, the layer that keeps its keys and values for later layers."""
+    return tuple((name, v) for name, v in vars(module).items() if isinstance(v, bool | str))
+
+
+def bypass(model: nn.Module, names: Sequence[str]) -> None:
+    """Empty these layers. Each hands on what the last whole layer returned, whatever its form."""
+    last: dict[str, Any] = {}
+    for parent in {name.rpartition(".")[0] for name in names}:
+        for layer in model.get_submodule(parent).children():
+            layer.register_forward_hook(lambda module, args, output: last.update(output=output))
+    for layer in map(model.get_submodule, names):
+        for held in (layer._modules, layer._parameters, layer._buffers):
+            held.clear()
+        vars(layer).update(forward=lambda *args, **kwargs: last["output"], _is_hf_initialized=True)
+
+
+def without_layers(model_class: Any, names: Sequence[str]) -> Any:
+    """The class, such that the stock loader finds nothing to load into these layers."""
+
+    def build(self: Any, config: Any, **options: Any) -> None:
+        model_class.__init__(self, config, **options)
+        bypass(self, names)
+
+    # transformers finds a model's conversion rules by these two names.
+    namespace = {"__init__": build, "__module__": model_class.__module__}
+    return type(model_class.__name__, (model_class,), namespace)

@@ -1,0 +1,95 @@
+"""Codes as little-endian bit streams, and packed matrices as entries that decode when read."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from quantplan.checkpoint.weights import Entry, Weights
+from quantplan.codes import Codes
+from quantplan.errors import QuantplanError
+
+
+def words(length: int, bits: int) -> int:
+    """How many 32-bit words hold `length` codes."""
+    return -(-length * bits // 32)
+
+
+def pack_bits(codes: Tensor, bits: int) -> Tensor:
+    """uint8 [R, K] to int32 [R, words]. Code i starts at bit i·bits and may straddle two words."""
+    # Eight codes fill exactly `bits` bytes, which fit one int64.
+    octets = pad(codes, (0, -codes.shape[1] % 32)).unflatten(1, (-1, 8))
+    stream = torch.zeros(octets.shape[:2], dtype=torch.int64)
+    for i in range(8):
+        stream |= octets[..., i].long() << i * bits
+    packed = stream.view(torch.uint8).unflatten(1, (-1, 8))[..., :bits].flatten(1).contiguous()
+    return packed.view(torch.int32)[:, : words(codes.shape[1], bits)].contiguous()
+
+
+def unpack_bits(packed: Tensor, bits: int, length: int) -> Tensor:
+    """int32 [R, words] to uint8 [R, length]."""
+    padded = pad(packed, (0, -packed.shape[1] % bits)).flatten().view(torch.uint8)
+    stream = pad(padded.view(len(packed), -1, bits), (0, 8 - bits)).view(torch.int64)
+    octets = [(stream >> i * bits & 2**bits - 1).to(torch.uint8) for i in range(8)]
+    return torch.cat(octets, -1).flatten(1)[:, :length]
+
+
+def zero_points(codes: Codes) -> Tensor:
+    """uint8 [N, G], for formats that store them even where the grid is symmetric."""
+    if codes.zeros is not None:
+        return codes.zeros
+    return torch.full(codes.scales.shape, 2 ** (codes.scheme.bits - 1), dtype=torch.uint8)
+
+
+def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None) -> Tensor:
+    """float32 [N, K] from codes [N, K], scales and zeros [N, G], and each column's group [K]."""
+    if groups is None:
+        levels = codes.float().unflatten(1, (scales.shape[1], -1)) - zeros[..., None]
+        return (levels * scales.float()[..., None]).flatten(1)
+    return (codes.float() - zeros[:, groups.long()]) * scales.float()[:, groups.long()]
+
+
+class Packed:
+    """The stored tensors of one quantized module, by the last part of their keys."""
+
+    def __init__(self, weights: Weights, module: str) -> None:
+        self.weights, self.module = weights, module
+
+    def __contains__(self, part: str) -> bool:
+        return f"{self.module}.{part}" in self.weights.stored
+
+    def shape(self, part: str) -> tuple[int, ...]:
+        self.require(part in self, f"has no {part}")
+        return self.weights.stored[f"{self.module}.{part}"].shape
+
+    def dtype(self, part: str) -> str:
+        return self.weights.stored[f"{self.module}.{part}"].dtype
+
+    def read(self, part: str) -> Tensor:
+        return self.weights.raw(f"{self.module}.{part}")
+
+    def require(self, condition: bool, fault: str) -> None:
+        if not condition:
+            raise QuantplanError(
+                f"{self.module} in {self.weights.checkpoint.source} {fault}, so it cannot be "
+                "decoded. Download the checkpoint again, or export it with a current tool."
+            )
+
+    def entry(
+        self,
+        shape: tuple[int, int],
+        dtype: torch.dtype,
+        parts: tuple[str, ...],
+        encoding: str,
+        decode: Callable[[], Tensor],
+    ) -> Entry:
+        """`dtype` is the type that the model runs in; values stay exact until they are cast."""
+        keys = tuple(f"{self.module}.{part}" for part in parts if part in self)
+        return Entry(shape, dtype, keys, encoding, True, lambda rows: decode()[rows])
+
+
+def packed_modules(weights: Weights, part: str) -> list[Packed]:
+    """Every module that stores a tensor called `part`."""
+    names = (key.rpartition(".") for key in weights.stored)
+    return [Packed(weights, module) for module, _, last in names if last == part]
