@@ -1,0 +1,181 @@
+from dataclasses import dataclass, field
+
+import pytest
+import torch
+
+from quantizing import Job, dequantized, file_bytes, install
+from quantplan.audit.residuals import Residual, find_residuals
+from quantplan.errors import QuantplanError
+from quantplan.methods.drift import Drift
+from quantplan.methods.gptq import Gptq
+from quantplan.stream import routed
+from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
+
+
+def spying(base):
+    """The real method, which also notes every batch of inputs that it is given."""
+
+    @dataclass(frozen=True)
+    class Spy(base):
+        calls: list = field(default_factory=list)
+
+        def statistics(self, weight):
+            statistics, added = super().statistics(weight), []
+            add = statistics.add
+            statistics.add = lambda *args: (added.append(args), add(*args))
+            self.calls.append((weight.clone(), added))
+            return statistics
+
+        def given(self, matrix, position):
+            """Argument `position` of every `add` for the stack that starts with `matrix`."""
+            for weight, added in self.calls:
+                for index, stacked in enumerate(weight):
+                    if torch.equal(stacked[: len(matrix)], matrix):
+                        return torch.cat([args[position] for args in added if args[0] == index])
+
+    return Spy()
+
+
+def inputs_by_module(model, tokens):
+    seen = {}
+    for name, module in model.named_modules():
+        module.register_forward_pre_hook(lambda _, args, name=name: seen.update({name: args}))
+    with torch.no_grad():
+        model(tokens)
+    return seen
+
+
+def test_each_module_is_solved_on_the_inputs_of_the_finished_model(tmp_path):
+    source, tokens, method = tiny_model("mistral"), tiny_tokens(8), spying(Gptq)
+    records = Job(save(source, tmp_path / "model"), method, bits=3).run(tmp_path, tokens)
+    seen = inputs_by_module(install(tiny_model("mistral"), dequantized(tmp_path / "codes")), tokens)
+    assert len(method.calls) == 2 * 4
+    for name in (n for n in records if not n.endswith(("k_proj", "v_proj", "up_proj"))):
+        given = method.given(source.get_submodule(name).weight, 1)
+        torch.testing.assert_close(given, seen[name][0].flatten(0, 1))
+    assert {record["tokens"] for record in records.values()} == {tokens.numel()}
+
+
+def test_drift_is_given_the_original_inputs_and_the_residual_gap(tmp_path):
+    source, tokens, method = tiny_model(), tiny_tokens(8), spying(Drift)
+    Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens)
+    ours = inputs_by_module(install(tiny_model(), dequantized(tmp_path / "codes")), tokens)
+    theirs = inputs_by_module(source, tokens)
+    down, norm = "model.layers.1.mlp.down_proj", "model.layers.1.post_attention_layernorm"
+    weight = source.get_submodule(down).weight
+    torch.testing.assert_close(method.given(weight, 2), theirs[down][0].flatten(0, 1))
+    gap = (theirs[norm][0] - ours[norm][0]).flatten(0, 1)
+    torch.testing.assert_close(method.given(weight, 3), gap)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "expected"),
+    [
+        (
+            "llama",
+            {},
+            {
+                "self_attn.o_proj": ("input_layernorm", 1),
+                "mlp.down_proj": ("post_attention_layernorm", 1),
+            },
+        ),
+        (
+            "granitemoe",
+            {"residual_multiplier": 0.22},
+            {
+                "self_attn.o_proj": ("input_layernorm", 0.22),
+                "block_sparse_moe.experts": ("post_attention_layernorm", 0.22),
+            },
+        ),
+        ("gemma2", {}, {}),  # a norm stands between each sublayer and the stream
+    ],
+)
+def test_only_outputs_added_to_the_stream_get_a_residual(model_type, overrides, expected):
+    model, layer = tiny_model(model_type, **overrides), "model.layers.1"
+    names = [n for n, _ in model.named_modules() if n.endswith(("_proj", "experts"))]
+    assert find_residuals(model, [layer], names) == {
+        f"{layer}.{path}": Residual(f"{layer}.{reader}", gain)
+        for path, (reader, gain) in expected.items()
+    }
+
+
+def test_experts_are_solved_on_their_routed_tokens(tmp_path, monkeypatch):
+    monkeypatch.setattr(routed, "CHUNK_BYTES", 3 * 4 * (64**2 + 128**2 + 3 * 64 * 128))
+    source, tokens, method = tiny_model("mixtral"), tiny_tokens(8), spying(Gptq)
+    records = Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens)
+    finished = install(tiny_model("mixtral"), dequantized(tmp_path / "codes"))
+    name = "model.layers.1.mlp.experts"
+    hidden, index, gates = inputs_by_module(finished, tokens)[name]
+    original, quantized = source.get_submodule(name), finished.get_submodule(name)
+    assert sorted({len(weight) for weight, _ in method.calls}) == [1, 2, 3]
+    for expert in range(8):
+        x = hidden[(index == expert).any(1)]
+        gate, up = (x @ quantized.gate_up_proj[expert].T).chunk(2, 1)
+        torch.testing.assert_close(method.given(original.gate_up_proj[expert], 1), x)
+        down = original.down_proj[expert]
+        torch.testing.assert_close(method.given(down, 1), torch.nn.functional.silu(gate) * up)
+        torch.testing.assert_close(method.given(down, 4), gates[index == expert])
+        assert records[f"{name}.{expert}.down_proj"]["tokens"] == len(x)
+
+
+@pytest.mark.parametrize("method", ["gptq", "drift"])
+def test_idle_experts_are_quantized_and_named(tmp_path, method):
+    folder = tiny_checkpoint(tmp_path / "model", "qwen3_moe", num_experts=16, num_experts_per_tok=1)
+    records = Job(folder, method).run(tmp_path, tiny_tokens(1, 8))
+    experts = [record for record in records.values() if record["expert"] is not None]
+    idle = [record for record in experts if record["tokens"] == 0]
+    assert len(experts) == 2 * 16 * 3
+    assert len(idle) >= 2 * 8 * 3
+    assert {record["fallback"] for record in idle} == {"starved"}
+    matrices = dequantized(tmp_path / "codes")
+    assert all(matrices[record["name"]].std() > 0.01 for record in experts)
+
+
+@pytest.mark.parametrize(("model_type", "method"), [("llama", "gptq"), ("mixtral", "drift")])
+def test_spilling_changes_no_byte(tmp_path, model_type, method):
+    job = Job(tiny_checkpoint(tmp_path / "model", model_type, dtype=torch.bfloat16), method)
+    job.run(tmp_path / "resident")
+    job.run(tmp_path / "spilled", budget=0)
+    assert file_bytes(tmp_path / "spilled/codes") == file_bytes(tmp_path / "resident/codes")
+
+
+def test_sharing_inputs_changes_no_weight(tmp_path):
+    job = Job(tiny_checkpoint(tmp_path / "model"))
+    job.run(tmp_path / "shared")
+    assert job.shared
+    job.shared = []
+    job.run(tmp_path / "apart")
+    apart, shared = (dequantized(tmp_path / name / "codes") for name in ("apart", "shared"))
+    torch.testing.assert_close(apart, shared, atol=0, rtol=0)
+
+
+def test_statistics_do_not_depend_on_batch_size_or_row_order(tmp_path):
+    job, tokens = Job(tiny_checkpoint(tmp_path / "model")), tiny_tokens(8)
+    first = job.run(tmp_path / "a", tokens, batch_tokens=32)
+    second = job.run(tmp_path / "b", tokens.flip(0), batch_tokens=96)
+    for name, record in first.items():
+        assert second[name]["tokens"] == record["tokens"] == 256
+        assert second[name]["error"] == pytest.approx(record["error"], rel=0.02)
+
+
+def test_an_untied_head_is_calibrated_on_the_final_hidden_states(tmp_path):
+    source, method = tiny_model(tie_word_embeddings=False), spying(Gptq)
+    rules = [{"match": "lm_head", "bits": 8}]
+    Job(save(source, tmp_path / "model"), method, rules=rules).run(tmp_path)
+    finished = install(tiny_model(tie_word_embeddings=False), dequantized(tmp_path / "codes"))
+    hidden = inputs_by_module(finished, tiny_tokens(8))["lm_head"][0]
+    torch.testing.assert_close(method.given(source.lm_head.weight, 1), hidden.flatten(0, 1))
+    assert 0 < (finished.lm_head.weight - source.lm_head.weight).abs().max() < 0.01
+
+
+def test_non_finite_activations_stop_the_run_and_name_the_module(tmp_path):
+    model = tiny_model()
+    model.model.layers[1].post_attention_layernorm.weight.data[0] = 3e38
+    with pytest.raises(QuantplanError, match=r"model.layers.1.mlp.gate_proj .* infinity or NaN"):
+        Job(save(model, tmp_path / "model")).run(tmp_path)
+    assert not (tmp_path / "codes").exists()
+
+
+def test_many_failed_solves_fail_the_run(tmp_path):
+    with pytest.raises(QuantplanError, match="of 14 modules could not be solved as asked"):
+        Job(tiny_checkpoint(tmp_path / "model"), Gptq(damping=0)).run(tmp_path, tiny_tokens(1, 8))

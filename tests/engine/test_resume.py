@@ -1,0 +1,99 @@
+import errno
+import multiprocessing
+import os
+import signal
+
+import pytest
+from filelock import FileLock
+
+from quantizing import Job, file_bytes
+from quantplan.engine import journal
+from quantplan.engine.solver import Solver
+from quantplan.errors import QuantplanError
+from quantplan.methods.registry import METHODS
+from tiny import tiny_checkpoint
+
+
+def watch_solves(monkeypatch, action):
+    solve = Solver.solve
+    monkeypatch.setattr(
+        Solver,
+        "solve",
+        lambda self, stack, *rest: (action(stack[0][0]), solve(self, stack, *rest))[1],
+    )
+
+
+def assert_resumes(job, tmp_path, monkeypatch, solved_again):
+    solved = set()
+    with monkeypatch.context() as patch:
+        watch_solves(patch, lambda target: solved.add(target.layer))
+        records = job.run(tmp_path / "stopped")
+    assert solved == solved_again
+    assert records == job.run(tmp_path / "whole")
+    assert file_bytes(tmp_path / "stopped/codes") == file_bytes(tmp_path / "whole/codes")
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_a_killed_run_solves_no_finished_layer_again(tmp_path, monkeypatch, model_type, method):
+    job = Job(tiny_checkpoint(tmp_path / "model", model_type, num_hidden_layers=3), method)
+
+    def die(path, *_):
+        if (path.parents[1] / "layers/model.layers.1").exists():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(b"half a file")
+            os.kill(os.getpid(), signal.SIGKILL)
+        return write(path, *_)
+
+    def doomed():
+        journal.write_codes = die
+        job.run(tmp_path / "stopped")
+
+    write = journal.write_codes
+    process = multiprocessing.get_context("fork").Process(target=doomed)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert_resumes(job, tmp_path, monkeypatch, {2})
+
+
+def test_an_interrupted_run_resumes(tmp_path, monkeypatch):
+    def interrupt(target):
+        if target.name == "model.layers.1.mlp.down_proj":
+            raise KeyboardInterrupt
+
+    job = Job(tiny_checkpoint(tmp_path / "model"), "drift")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        watch_solves(patch, interrupt)
+        job.run(tmp_path / "stopped")
+    assert_resumes(job, tmp_path, monkeypatch, {1})
+
+
+def test_a_full_disk_loses_only_the_layer_in_hand(tmp_path, monkeypatch):
+    def fill_up(path, codes, floats):
+        if any(".layers.1." in name for name in codes):
+            path.symlink_to("/dev/full")
+            path.write_bytes(b"codes")
+        write(path, codes, floats)
+
+    job, write = Job(tiny_checkpoint(tmp_path / "model")), journal.write_codes
+    with monkeypatch.context() as patch, pytest.raises(OSError) as failure:
+        patch.setattr(journal, "write_codes", fill_up)
+        job.run(tmp_path / "stopped")
+    assert failure.value.errno == errno.ENOSPC
+    assert not (tmp_path / "stopped/codes").exists()
+    assert_resumes(job, tmp_path, monkeypatch, {1})
+
+
+def test_deleted_outputs_come_back_without_solving(tmp_path, monkeypatch):
+    job = Job(tiny_checkpoint(tmp_path / "model"))
+    job.run(tmp_path / "stopped")
+    for path in (tmp_path / "stopped/codes").iterdir():
+        path.unlink()
+    assert_resumes(job, tmp_path, monkeypatch, set())
+
+
+def test_two_runs_cannot_share_a_scratch_folder(tmp_path):
+    job = Job(tiny_checkpoint(tmp_path / "model"))
+    with FileLock(tmp_path / "scratch/lock"), pytest.raises(QuantplanError, match="Another run"):
+        job.run(tmp_path)

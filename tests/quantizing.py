@@ -1,0 +1,69 @@
+"""The library's steps from a checkpoint folder to codes, without DVC."""
+
+import torch
+
+from quantplan.audit.owners import map_owners
+from quantplan.audit.rules import SchemeRequest
+from quantplan.audit.validate import validate
+from quantplan.checkpoint.weights import open_weights
+from quantplan.codes import CodeStore
+from quantplan.engine.quantize import quantize
+from quantplan.formats.limits import limits
+from quantplan.methods.registry import make_method
+from quantplan.plan.registry import load_definitions
+from tiny import tiny_tokens
+
+
+class Job:
+    def __init__(self, folder, method="gptq", loader="vllm", **scheme):
+        self.method = make_method(method) if isinstance(method, str) else method
+        self.weights = open_weights(folder)
+        config = self.weights.checkpoint.config
+        definition = load_definitions().for_config(config)
+        self.plan = definition.effective(self.method.name)
+        self.shared = [g for g in self.plan.shared_input_plan(config).groups if len(g) > 1]
+        self.owners = map_owners(self.weights, definition.decoder_prefixes)
+        self.targets, _ = validate(
+            self.weights.manifest,
+            self.owners,
+            definition,
+            self.method.name,
+            SchemeRequest(**{"group_size": 32} | scheme),
+            limits("compressed_tensors", loader),
+            config,
+        )
+
+    def run(self, work, tokens=None, **options):
+        """Codes go to `work/codes`. Returns the record of each module, by name."""
+        tokens = tiny_tokens(8) if tokens is None else tokens
+        table = quantize(
+            *(self.weights, self.targets, self.plan, self.shared, self.method, tokens),
+            work / "codes",
+            scratch=work / "scratch",
+            **{"batch_tokens": 64} | options,
+        )
+        return {row["name"]: row for row in table.to_pylist()}
+
+
+def file_bytes(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def dequantized(folder):
+    store = CodeStore(folder)
+    return {name: store.codes(name).dequantize() for name in store.schemes}
+
+
+@torch.no_grad()
+def install(model, matrices):
+    """Put matrices into a Llama-like model, whose experts are [gate; up] and down."""
+    for name, matrix in matrices.items():
+        if ".experts." not in name:
+            model.get_submodule(name).weight.copy_(matrix)
+            continue
+        owner, expert, projection = name.rsplit(".", 2)
+        experts = model.get_submodule(owner)
+        gate, up = experts.gate_up_proj[int(expert)].chunk(2)
+        views = {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj[int(expert)]}
+        views[projection].copy_(matrix)
+    return model

@@ -1,0 +1,63 @@
+import pytest
+import torch
+
+from quantplan.checkpoint.weights import open_weights
+from quantplan.model.loader import StreamedModel
+from quantplan.stream import routed
+from quantplan.stream.walk import Walk
+from tiny import save, tiny_model, tiny_tokens
+
+
+def walk_logits(folder, tokens, windows, budget=None):
+    walk = Walk(StreamedModel(open_weights(folder)), folder, budget)
+    with walk.running():
+        return torch.cat([walk.advance(p) for p in walk.to_head(tokens.split(windows), "Walk")])
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt2", "gemma3_text", "gemma4_text"])
+@pytest.mark.parametrize(("windows", "budget"), [(1, None), (2, 0)])
+def test_streamed_logits_are_those_of_a_plain_forward(tmp_path, model_type, windows, budget):
+    model, tokens = tiny_model(model_type), tiny_tokens()
+    with torch.no_grad():
+        plain = torch.cat([model(batch, use_cache=False).logits for batch in tokens.split(windows)])
+    assert torch.equal(walk_logits(save(model, tmp_path), tokens, windows, budget), plain)
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe", "gpt_oss", "llama4_text"])
+def test_experts_in_chunks_give_the_plain_logits(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(routed, "CHUNK_BYTES", 1)
+    model, tokens = tiny_model(model_type), tiny_tokens()
+    with torch.no_grad():
+        plain = model(tokens, use_cache=False).logits
+    torch.testing.assert_close(
+        walk_logits(save(model, tmp_path), tokens, 2, 0), plain, atol=1e-4, rtol=0
+    )
+
+
+def test_only_the_layer_in_hand_is_in_memory(tmp_path):
+    streamed = StreamedModel(
+        open_weights(save(tiny_model("mixtral", num_hidden_layers=3), tmp_path))
+    )
+    walk, loaded = Walk(streamed, tmp_path), []
+
+    def look(*_):
+        held = streamed.model.model.layers.named_parameters()
+        loaded.append({name for name, parameter in held if not parameter.is_meta})
+
+    for layer in streamed.model.model.layers:
+        layer.self_attn.register_forward_pre_hook(look)
+    with walk.running():
+        walk.to_head([tiny_tokens()], "Walk")
+    assert [{name[0] for name in names} for names in loaded] == [{"0"}, {"1"}, {"2"}]
+    assert not any("experts" in name for names in loaded for name in names)
+
+
+def test_passes_beyond_the_budget_wait_in_files(tmp_path):
+    streamed = StreamedModel(open_weights(save(tiny_model(), tmp_path / "model")))
+    hidden_bytes = 32 * 64 * 4
+    walk = Walk(streamed, tmp_path, budget=2 * hidden_bytes)
+    with walk.running():
+        passes = walk.start(tiny_tokens().split(1))
+        in_file = [p.stop.input.untyped_storage().filename is not None for p in passes]
+    assert in_file == [False, False, True, True]
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

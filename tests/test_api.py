@@ -1,0 +1,56 @@
+import pytest
+import torch
+
+from quantizing import Job, dequantized, install
+from quantplan import load
+from quantplan.formats.export import export
+from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
+
+BLOCKS = [
+    ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+    ["self_attn.o_proj"],
+    ["mlp.gate_proj", "mlp.up_proj"],
+    ["mlp.down_proj"],
+]
+
+
+def test_the_plan_is_the_same_before_and_after_quantization(tmp_path):
+    job = Job(save(tiny_model(), tmp_path / "model"))
+    job.run(tmp_path)
+    out = tmp_path / "quantized"
+    export(
+        job.weights,
+        job.owners,
+        job.targets,
+        tmp_path / "codes",
+        out,
+        "compressed_tensors",
+        method="gptq",
+    )
+    before, after = load(tmp_path / "model"), load(out, method="rtn")
+    assert (before.method, after.method) == (None, "gptq")
+    assert after.module_plan() is after.module_plan()
+    assert after.module_plan().to_dict() == before.module_plan().to_dict()
+    assert after.simple_layer_modules() == BLOCKS
+    assert "input_layernorm" in after.full_layer_modules()[0]
+    assert after.shared_input_plan().verified
+    expected = install(tiny_model(), dequantized(tmp_path / "codes"))
+    assert torch.equal(after.model(tiny_tokens()).logits, expected(tiny_tokens()).logits)
+
+
+def test_weights_are_read_on_first_use(tmp_path):
+    loaded = load(tiny_checkpoint(tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    assert loaded.module_plan().roles("self_attn.q_proj") == ("q",)
+    with pytest.raises(ValueError, match=r"model\.safetensors"):
+        _ = loaded.model
+
+
+def test_an_injected_tree_wins_and_stays_with_its_instance(tmp_path):
+    tree = ["model", "layers", "#", {"mlp": ("down_proj:0:down",)}]
+    injected = load(tiny_checkpoint(tmp_path), module_tree=tree)
+    tree[3]["mlp"] = ("up_proj:0:up",)
+    assert injected.simple_layer_modules() == [["mlp.down_proj"]]
+    with pytest.raises(TypeError):
+        injected.effective_module_tree[3]["mlp"] = ()
+    assert load(tmp_path).simple_layer_modules() == BLOCKS
