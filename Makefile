@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+WORKERS ?= 2
+# DVC starts each stage as `quantplan stage NAME`, so the environment must lead the PATH.
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: run test test-all lint
+
+run: $(VENV)/.run
+	$(BIN)/dvc repro
+
+test: lint
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+
+test-all: lint $(VENV)/.launchers
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m ""
+
+lint: $(VENV)/.test
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-cache
+	$(BIN)/mypy
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[dev]'
+	@# A CPU build of torch brings no Triton, whose interpreter tests the CUDA kernels.
+	[ "$$(uname)" != Linux ] || $(BIN)/python -c 'import triton' 2>/dev/null \
+		|| $(INSTALL) --no-deps triton==3.9.0
+	touch $@ $(VENV)/.run
+
+$(VENV)/.launchers: $(VENV)/.test
+	$(INSTALL) --editable '.[joblib,submitit]'
+	touch $@

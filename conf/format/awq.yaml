@@ -1,0 +1,2 @@
+name: awq
+loader: transformers

@@ -1,0 +1,2 @@
+name: compressed_tensors
+loader: transformers

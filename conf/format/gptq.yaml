@@ -1,0 +1,2 @@
+name: gptq
+loader: transformers

@@ -1,0 +1,2 @@
+name: gptq
+damping: 0.01

@@ -1,0 +1,6 @@
+grid: fp8
+bits: 8
+group_size: -1
+symmetric: true
+signed_scales: false
+rules: []

@@ -1,0 +1,41 @@
+model:
+  source: HuggingFaceTB/SmolLM2-135M
+  revision: null
+  pins:
+    HuggingFaceTB/SmolLM2-135M: 93efa2f097d58c2a74874c7e644dbc9b0cee75a2
+  trust_remote_code: false
+method:
+  name: drift
+  damping: 0.01
+  alpha: 0.5
+  beta: 0.5
+scheme:
+  grid: int
+  bits: 4
+  group_size: auto
+  symmetric: true
+  signed_scales: false
+  rules: []
+format:
+  name: compressed_tensors
+  loader: transformers
+calibration:
+  source: generated
+  samples: null
+  length: 512
+  seed: 0
+  column: null
+evaluation:
+  source: generated
+  samples: 16
+  length: 512
+  seed: 0
+  column: null
+  max_kl: null
+engine:
+  ranks: 1
+  nodes: 1
+  rendezvous: null
+  batch_tokens: null
+  activation_gib: null
+device: auto

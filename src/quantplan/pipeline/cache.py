@@ -1,0 +1,72 @@
+"""Taking results out of DVC's cache, and freeing the rest."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, chdir, contextmanager
+from pathlib import Path
+
+from dvc.exceptions import DvcException
+from dvc.repo import Repo
+from dvc_data.hashfile.gc import gc
+
+from quantplan.errors import QuantplanError, some
+from quantplan.pipeline import paths
+from quantplan.pipeline.settings import read_settings
+from quantplan.pipeline.verdict import check_kl
+
+
+@contextmanager
+def _locked(workspace: Path) -> Iterator[Repo]:
+    try:
+        with Repo(str(workspace)) as repo, repo.lock:
+            yield repo
+    except DvcException as error:
+        raise QuantplanError(str(error)) from None
+
+
+def save_checkpoint(workspace: Path, destination: Path) -> None:
+    """Copy, since an edit to a hard link would change the cache as well."""
+    destination = destination.absolute()
+    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
+        raise QuantplanError(f"{destination} already exists. Name a new or empty folder.")
+    with chdir(workspace), _locked(workspace) as repo:
+        stale = [name for name, why in repo.status().items() if why != ["always changed"]]
+        if stale:
+            raise QuantplanError(
+                f"{workspace} has no finished checkpoint for its settings ({some(stale)} must "
+                "run). Run `dvc repro` there, or name a job's folder with --from."
+            )
+        check_kl(read_settings().evaluation.max_kl)
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=destination.parent) as partial:
+            copy = Path(partial, "checkpoint")
+            copy.mkdir()
+            for path in sorted(paths.QUANTIZED.rglob("*")):
+                target = copy / path.relative_to(paths.QUANTIZED)
+                target.mkdir() if path.is_dir() else shutil.copyfile(path, target)
+            copy.replace(destination)
+
+
+def clean_cache(workspace: Path, elsewhere: Sequence[Path], dry: bool) -> tuple[int, int]:
+    """Delete what no job, commit or experiment refers to. Returns the jobs and files counted."""
+    if missing := [str(folder) for folder in elsewhere if not folder.is_dir()]:
+        raise QuantplanError(f"There is no folder {some(missing)}. Nothing was deleted.")
+    locks = (lock for folder in (workspace, *elsewhere) for lock in folder.rglob("dvc.lock"))
+    jobs = {lock.parent.resolve() for lock in locks if (lock.parent / ".dvc").is_dir()}
+    jobs.discard(workspace.resolve())
+    with ExitStack() as held:
+        repo = held.enter_context(_locked(workspace))
+        if not Path(repo.cache.local.path).resolve().is_relative_to(workspace.resolve()):
+            raise QuantplanError(
+                f"The cache of {workspace} lies outside it, so others may depend on it. "
+                "Clean the workspace that holds the cache."
+            )
+        history = not repo.scm.no_commits
+        found = repo.used_objs(all_commits=history, all_experiments=history, force=True)
+        used = set().union(*found.values())
+        for each in (repo, *(held.enter_context(_locked(job)) for job in sorted(jobs))):
+            # Reports live in git, but the run cache restores a stage only with its copy of them.
+            used.update(out.hash_info for out in each.index.outs if out.hash_info)
+            used.update(*each.used_objs(force=True).values())
+        return len(jobs), gc(repo.cache.local, used, dry=dry)

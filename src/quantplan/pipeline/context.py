@@ -1,0 +1,23 @@
+"""What several stages need to find. A stage runs with the workspace as its working directory."""
+
+import os
+from pathlib import Path
+
+from quantplan.artifacts import read_json
+from quantplan.checkpoint.files import Checkpoint
+from quantplan.pipeline import paths
+from quantplan.pipeline.settings import Model
+
+
+def home() -> Path:
+    """The user's own workspace, even while DVC runs an experiment in a temporary copy of it."""
+    return Path(os.environ.get("DVC_ROOT", ".")).absolute()
+
+
+def pinned_checkpoint(model: Model) -> Checkpoint:
+    return Checkpoint(model.locate(home()), read_json(paths.PIN))
+
+
+def device() -> str:
+    """The device that `survey` chose."""
+    return read_json(paths.STAMPS / "device.json")["device"]

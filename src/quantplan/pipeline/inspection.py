@@ -1,0 +1,56 @@
+"""The commands that open a model outside the pipeline: explain, draft and score."""
+
+from dataclasses import asdict
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from quantplan.audit.explain import explain
+from quantplan.audit.rules import SchemeRequest
+from quantplan.checkpoint.weights import open_weights, require_decodable
+from quantplan.data.request import Request
+from quantplan.data.tokens import make_tokens
+from quantplan.evaluation.metrics import evaluate
+from quantplan.evaluation.reference import write_reference
+from quantplan.formats.limits import limits
+from quantplan.formats.read import open_quantized
+from quantplan.pipeline.compose import current_settings
+from quantplan.pipeline.devices import choose_device
+from quantplan.pipeline.owning import find_owners
+from quantplan.pipeline.workspace import own_definitions
+from quantplan.plan.registry import load_definitions
+
+
+def explain_key(model: str, revision: str | None, key: str, overrides: list[str]) -> str:
+    settings = current_settings(overrides)
+    weights = open_weights(model, revision or settings.model.pins.get(model))
+    config = weights.checkpoint.config
+    definition = load_definitions(own_definitions()).for_config(config)
+    return explain(
+        key,
+        weights.manifest,
+        find_owners(weights, definition, settings.model.trust_remote_code),
+        definition,
+        settings.method["name"],
+        config,
+        SchemeRequest(**asdict(settings.scheme)),
+        limits(settings.format.name, settings.format.loader),
+    )
+
+
+def score_checkpoint(
+    model: str, revision: str | None, checkpoint: str, overrides: list[str]
+) -> dict[str, Any]:
+    settings = current_settings(overrides)
+    data, trust = settings.evaluation, settings.model.trust_remote_code
+    device, budget = choose_device(settings.device)["device"], settings.engine.budget
+    source = open_weights(model, revision or settings.model.pins.get(model))
+    require_decodable(source)
+    quantized = open_quantized(checkpoint)
+    request = Request(data.source, data.samples, data.length, data.seed, data.column)
+    tokens, record = make_tokens(source, request, "evaluation", device, trust)
+    with TemporaryDirectory() as folder:
+        reference = Path(folder, "reference")
+        write_reference(source, tokens, reference, device, trust, budget)
+        metrics, _ = evaluate(source, quantized, reference, tokens, device, trust, budget)
+    return metrics | {"data": record}

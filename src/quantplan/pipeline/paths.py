@@ -1,0 +1,32 @@
+"""Where a workspace keeps what the stages read and write. dvc.yaml names the same paths."""
+
+from pathlib import Path
+
+DEFINITIONS = Path("definitions")
+SCRATCH = Path(".scratch")
+
+BUILD = Path("build")
+STAMPS = BUILD / "stamps"
+MANIFEST = BUILD / "manifest.parquet"
+OWNERS = BUILD / "owners.parquet"
+TARGETS = BUILD / "targets.parquet"
+CLEARED = BUILD / "cleared.json"
+CALIBRATION = BUILD / "tokens" / "calibration"
+EVALUATION = BUILD / "tokens" / "evaluation"
+CODES = BUILD / "codes"
+MODULES = BUILD / "modules.parquet"
+QUANTIZED = BUILD / "quantized"
+LEDGER = BUILD / "ledger.parquet"
+REFERENCE = BUILD / "reference"
+TOKEN_KL = BUILD / "token_kl.parquet"
+
+REPORTS = Path("reports")
+PIN = REPORTS / "pin.json"
+PLAN = REPORTS / "plan.json"
+PLAN_TEXT = REPORTS / "plan.txt"
+COVERAGE = REPORTS / "coverage.json"
+SHARED_INPUTS = REPORTS / "shared_inputs.json"
+REHEARSAL = REPORTS / "rehearsal.json"
+RELOAD = REPORTS / "reload.json"
+METRICS = REPORTS / "metrics.json"
+KL_CURVE = REPORTS / "kl.csv"

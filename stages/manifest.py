@@ -1,0 +1,11 @@
+"""List every tensor, from the headers alone."""
+
+from quantplan.artifacts import write_table
+from quantplan.checkpoint.manifest import read_manifest
+from quantplan.pipeline import paths
+from quantplan.pipeline.context import pinned_checkpoint
+from quantplan.pipeline.settings import Settings
+
+
+def main(settings: Settings) -> None:
+    write_table(paths.MANIFEST, read_manifest(pinned_checkpoint(settings.model)))

@@ -1,0 +1,11 @@
+"""Load the exported files with the stock loader, and compare its logits with ours."""
+
+from quantplan.artifacts import read_json, write_json
+from quantplan.formats.reload import reload
+from quantplan.pipeline import paths
+from quantplan.pipeline.settings import Settings
+
+
+def main(settings: Settings) -> None:
+    prefixes, trust = read_json(paths.PLAN)["decoder_prefixes"], settings.model.trust_remote_code
+    write_json(paths.RELOAD, reload(paths.QUANTIZED, settings.format.loader, prefixes, trust))
