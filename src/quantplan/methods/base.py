@@ -1,7 +1,7 @@
 """What every method offers the engine. Weights are stacks [E, N, K]; E = 1 for a dense module."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
@@ -9,6 +9,9 @@ from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
 from quantplan.methods.statistics import Statistics
 from quantplan.targets import Scheme
+
+if TYPE_CHECKING:
+    from quantplan.stream.layer import Layer
 
 
 class NonFinite(QuantplanError):
@@ -31,6 +34,8 @@ class Method:
     name: ClassVar[str]
     calibrated: ClassVar[bool] = True
     follows_original: ClassVar[bool] = False  # needs the original model's activations as well
+    prepares: ClassVar[bool] = False
+    refines: ClassVar[bool] = False
 
     def statistics(self, weight: Tensor) -> Statistics:
         """An empty record of the inputs that `weight` will receive."""
@@ -44,6 +49,14 @@ class Method:
         amax: Tensor | None = None,
     ) -> Solution:
         """Quantize `weight`. `amax` [E] is the largest weight of a set sharing a global scale."""
+        raise NotImplementedError
+
+    def prepare(self, layer: "Layer") -> None:
+        """Edit the layer's weights in place, keeping its function, before any is solved."""
+        raise NotImplementedError
+
+    def refine(self, layer: "Layer", codes: dict[str, Codes]) -> dict[str, Codes]:
+        """Better codes [N, K], by target name, for a layer that still holds its float weights."""
         raise NotImplementedError
 
     def require_between(self, setting: str, low: float, high: float) -> None:

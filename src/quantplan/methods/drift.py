@@ -5,7 +5,7 @@ so far: V = W + mean((α W (x − x') + β (r − r')) x'ᵀ) H⁻¹.
 """
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -45,9 +45,12 @@ class DriftStatistics(Statistics):
 
     def __init__(self, weight: Tensor, alpha: float, beta: float) -> None:
         super().__init__(weight)
+        count, rows, columns = weight.shape
         self._weight, self._alpha, self._beta = weight, alpha, beta
-        self._with_inputs: Tensor | None = None  # [E, K, K]: Σ x' (x − x')ᵀ
-        self._with_outputs: Tensor | None = None  # [E, K, N]
+        self._with_outputs = self._gram.new_zeros(count, columns, rows)
+        # Σ x' (x − x')ᵀ costs K² a token, and W is applied once at the end. For a wide matrix it
+        # is cheaper to apply W to each token, and gather that along with the residual.
+        self._with_inputs = torch.zeros_like(self._gram) if columns <= rows else None
 
     def add(
         self,
@@ -58,28 +61,28 @@ class DriftStatistics(Statistics):
         weights: Tensor | None = None,
     ) -> None:
         super().add(index, x, weights=weights)
-        count, rows, columns = self._weight.shape
-        # Each of a token's experts takes its gate's share of the residual error.
-        missing = None if residual is None else gated(self._beta * residual, weights).to(x.dtype)
-        if original is not None:
-            gap = gated(original - x, weights)
-            # A token costs K² as it is; through W first it costs N K, and N K more to gather
-            # unless the residual is gathered anyway.
-            if columns <= rows * (2 if missing is None else 1):
-                if self._with_inputs is None:
-                    self._with_inputs = torch.zeros_like(self._gram)
-                add_product(self._with_inputs[index], gated(x, weights), gap)
-            else:
-                lost = self._alpha * (gap @ self._weight[index].T.to(x.dtype))
-                missing = lost if missing is None else missing + lost
+        ours = gated(x, weights)
+        missing = None if residual is None else self._beta * residual
+        if original is not None and self._with_inputs is not None:
+            add_product(self._with_inputs[index], ours, gated(original - x, weights))
+        elif original is not None:
+            lost = self._alpha * ((original - x) @ self._weight[index].T.to(x.dtype))
+            missing = lost if missing is None else missing + lost
         if missing is not None:
-            if self._with_outputs is None:
-                self._with_outputs = self._gram.new_zeros(count, columns, rows)
-            add_product(self._with_outputs[index], gated(x, weights), missing)
+            add_product(self._with_outputs[index], ours, gated(missing, weights).to(x.dtype))
+
+    def sums(self) -> list[Tensor]:
+        return [t for t in (self._gram, self._with_outputs, self._with_inputs) if t is not None]
+
+    def part(self, stack: slice, rows: slice) -> Self:
+        part = super().part(stack, rows)
+        part._with_outputs = self._with_outputs[stack, :, rows]
+        part._with_inputs = None if self._with_inputs is None else self._with_inputs[stack]
+        return part
 
     def cross(self, w: Tensor) -> Tensor:
         """The mean [E, K, N], given the weight as columns."""
-        total = torch.zeros_like(w) if self._with_outputs is None else self._with_outputs
+        total = self._with_outputs
         if self._with_inputs is not None:
             total = torch.baddbmm(total, self._with_inputs, w, alpha=self._alpha)
         return self.mean(total)

@@ -12,11 +12,12 @@ from torch import Tensor
 from quantplan.methods.base import Method, Solution, require_finite
 from quantplan.methods.grids import Grid, Scales, as_columns, make_grid
 from quantplan.methods.hessian import Hessian, factor
-from quantplan.methods.kernels import reference
+from quantplan.methods.kernels.choose import kernels_for
+from quantplan.methods.products import add_product
 from quantplan.methods.statistics import Statistics
 from quantplan.targets import Scheme
 
-BLOCK = 64
+BLOCK = {"cpu": 64, "cuda": 128}  # columns to one call of the sweep kernel
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ class Gptq(Method):
         grid = make_grid(scheme, v, amax)
         scales = search_scales(v, hessian.unsort(hessian.d), grid)
         levels, errors = round_columns(v, hessian, scales, grid)
-        error, energy = (((hessian.moment @ m) * m).sum(1).clamp(min=0) for m in (errors, w))
+        moment = hessian.moment.bfloat16()  # enough for figures that are only reported
+        error, energy = (output_energy(m, moment) for m in (errors, w.bfloat16()))
         codes = grid.encode(levels, scales)
         return Solution(codes, hessian.damping, error, energy, hessian.fallback)
 
@@ -55,19 +57,30 @@ class Gptq(Method):
 def search_scales(v: Tensor, d: Tensor, grid: Grid) -> Scales:
     """For each group of v [E, K, N], the candidate whose rounding errors cost least at d [E, K]."""
     steps, lows = grid.candidates()
-    best = reference.search(v, d, steps, lows, grid.spacing).min(0, keepdim=True).indices
+    losses = kernels_for(v.device).search(v, d, steps, lows, grid.spacing)
+    best = losses.min(0, keepdim=True).indices
     return Scales(steps.gather(0, best)[0], lows.gather(0, best)[0])
 
 
 def round_columns(v: Tensor, hessian: Hessian, scales: Scales, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The levels for v [E, K, N], and the errors V − Q. Each column keeps its own group."""
+    """The levels for v [E, K, N], and V − Q in bfloat16. Each column keeps its own group."""
     v, b = hessian.sort(v), hessian.b
+    sweep, size = kernels_for(v.device).sweep, BLOCK[v.device.type]
     group = hessian.order // grid.scheme.group_width(v.shape[1])
-    levels, errors = torch.empty_like(v), torch.empty_like(v)
-    for start in range(0, v.shape[1], BLOCK):
-        block = slice(start, start + BLOCK)
+    errors = torch.empty_like(v)
+    for start in range(0, v.shape[1], size):
+        block = slice(start, start + size)
         t = torch.baddbmm(v[:, block], b[:, :start, block].mT, errors[:, :start])
-        levels[:, block], errors[:, block] = reference.sweep(
+        # The block's weights are not needed again, so its levels take their place.
+        v[:, block], errors[:, block] = sweep(
             t, v[:, block], b[:, block, block], *scales, group[:, block], grid.spacing
         )
-    return hessian.unsort(levels), hessian.unsort(errors)
+    return hessian.unsort(v), hessian.unsort(errors.bfloat16())
+
+
+def output_energy(columns: Tensor, moment: Tensor) -> Tensor:
+    """mean((xᵀ m)²) [E, N] for each m of columns [E, K, N]."""
+    product = torch.zeros_like(columns, dtype=torch.float32)
+    for total, h, m in zip(product, moment, columns, strict=True):
+        add_product(total, h, m)
+    return product.mul_(columns).sum(1).clamp(min=0)

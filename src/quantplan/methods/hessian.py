@@ -9,6 +9,7 @@ from quantplan.methods.base import require_finite
 from quantplan.methods.statistics import Statistics
 
 RETRY_DAMPINGS = (0.01, 0.1, 1.0)
+OUTLIER = 10  # times the median channel's second moment
 LEAST_PIVOT = 1e-5  # of its diagonal entry; a smaller one is float32 rounding, not information
 
 
@@ -60,8 +61,8 @@ def factor(statistics: Statistics, damping: float) -> Hessian:
     for index in (~sound).nonzero().flatten().tolist():
         m[index], dampings[index], fallback[index] = _retry(h[index], damping)
     m = m.flip(1, 2)
-    root = m.diagonal(dim1=1, dim2=2)
-    return Hessian(moment, unit, rising.flip(1), m / root[:, None], root**2, dampings, fallback)
+    root = m.diagonal(dim1=1, dim2=2).clone()
+    return Hessian(moment, unit, rising.flip(1), m.div_(root[:, None]), root**2, dampings, fallback)
 
 
 def _estimate(moment: Tensor, shrinkage: Tensor, prior: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -81,18 +82,23 @@ def _estimate(moment: Tensor, shrinkage: Tensor, prior: Tensor | None) -> tuple[
 
 
 def _typical(moment: Tensor) -> Tensor:
-    """The mean diagonal entry [E, 1, 1]."""
-    mean = moment.diagonal(dim1=1, dim2=2).mean(1)
+    """The mean diagonal entry [E, 1, 1], with outliers capped.
+
+    A few massive channels can make the plain mean, and so the damping, hundreds of times too large.
+    """
+    diagonal = moment.diagonal(dim1=1, dim2=2)
+    median = diagonal.where(diagonal > 0, torch.nan).nanquantile(0.5, 1, keepdim=True).nan_to_num()
+    mean = diagonal.minimum(OUTLIER * median).mean(1)
     return mean.clamp(min=torch.finfo(mean.dtype).tiny)[:, None, None]
 
 
 def _cholesky(h: Tensor, damping: float) -> tuple[Tensor, Tensor]:
     """The lower factors of h + damping · I, and which of them can be trusted."""
-    h = h.clone()
-    diagonal = h.diagonal(dim1=-2, dim2=-1).add_(damping)
-    m, info = torch.linalg.cholesky_ex(h)
-    pivots = m.diagonal(dim1=-2, dim2=-1).square()
-    return m, (info == 0) & (pivots > LEAST_PIVOT * diagonal).all(-1)
+    m = h.clone().mT  # the same matrix in LAPACK's own layout, so that it is factored in place
+    diagonal = m.diagonal(dim1=-2, dim2=-1).add_(damping)
+    least, info = LEAST_PIVOT * diagonal, m.new_empty(m.shape[:-2], dtype=torch.int32)
+    torch.linalg.cholesky_ex(m, out=(m, info))
+    return m, (info == 0) & (diagonal.square() > least).all(-1)
 
 
 def _retry(h: Tensor, failed: float) -> tuple[Tensor, float, str]:

@@ -1,5 +1,8 @@
 """Second moments of a module's inputs, summed batch by batch."""
 
+import copy
+from typing import Self
+
 import torch
 from torch import Tensor
 
@@ -35,6 +38,16 @@ class Statistics:
         self.tokens[index] += len(x)
         self._routed |= weights is not None
         add_gram(self._gram[index], gated(x, weights))
+
+    def sums(self) -> list[Tensor]:
+        """What to add up, in place, with the statistics of other batches, besides `tokens`."""
+        return [self._gram]
+
+    def part(self, stack: slice, rows: slice) -> Self:
+        """The statistics of `weight[stack, rows]`, for solving."""
+        part = copy.copy(self)
+        part.tokens, part._gram = self.tokens[stack], self._gram[stack]
+        return part
 
     def moment(self) -> Tensor:
         """mean(x xᵀ) [E, K, K], as measured."""
