@@ -15,7 +15,12 @@ from quantplan.formats.rehearse import random_codes
 from quantplan.targets import Scheme, Target
 
 INT4 = Scheme(group_size=32, scale_dtype="float32")
-PREFIXES = ("model.layers", "model.language_model.layers", "transformer.h", "backbone.layers")
+PREFIXES = (
+    "model.layers",
+    "model.language_model.layers",
+    "language_model.model.layers",
+    "transformer.h",
+)
 
 
 @dataclass

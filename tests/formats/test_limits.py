@@ -1,0 +1,89 @@
+import subprocess
+import sys
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import pytest
+
+from quantplan.errors import QuantplanError
+from quantplan.formats.limits import FORMATS, LOADERS, family, limits
+from quantplan.targets import Scheme, Target
+
+
+def target(path="mlp.down_proj", kind="linear", fused=None, rows=128, columns=384, **scheme):
+    name, layer = (path, None) if path == "lm_head" else (f"model.layers.1.{path}", 1)
+    expert = int(path.split(".")[-2]) if kind == "expert" else None
+    fields = (name, name, kind, layer, path, expert, fused or name, (), rows, columns)
+    return Target(*fields, Scheme(**scheme))
+
+
+EXPERT = "mlp.experts.0.up_proj"
+REFUSALS = [
+    ("gptq", "vllm", target(bits=3), "scheme.bits=4, or format.loader=transformers"),
+    ("gptq", "transformers", target(bits=6), "scheme.bits=8, or format=compressed_tensors"),
+    ("gptq", "vllm", target(symmetric=False), "scheme.symmetric=true"),
+    ("gptq", "vllm", target(grid="nvfp4", group_size=16), "scheme.grid=int, or format=compressed"),
+    ("gptq", "transformers", target(bits=3, rows=48), "48 x 384 at 3 bits"),
+    ("gptq", "transformers", target(EXPERT, "expert"), r"fused experts.*Set format.loader=vllm"),
+    ("gptq", "transformers", target("lm_head"), "quantized lm_head.*format.loader=vllm"),
+    ("awq", "vllm", target(bits=8), "scheme.bits=4"),
+    ("awq", "vllm", target(rows=100), "32-bit words"),
+    ("awq", "transformers", target(kind="conv1d"), "Conv1D"),
+    ("compressed_tensors", "vllm", target(group_size=192), "scheme.group_size=128"),
+    ("compressed_tensors", "vllm", target(group_size=96, columns=96), "scheme.group_size=32"),
+    ("compressed_tensors", "vllm", target(grid="fp8", bits=8), "scheme.group_size=-1"),
+    ("compressed_tensors", "vllm", target(grid="mxfp4"), "scheme.group_size=32"),
+    ("compressed_tensors", "vllm", target(EXPERT, "expert", grid="fp8", bits=8), "fused experts"),
+]
+
+
+@pytest.mark.parametrize(("format_name", "loader", "refused", "message"), REFUSALS)
+def test_refusals_name_the_nearest_valid_setting(format_name, loader, refused, message):
+    with pytest.raises(QuantplanError, match=message):
+        limits(format_name, loader).check([refused], [])
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("format_name", FORMATS)
+class TestEveryFormat:
+    def test_takes_the_default_and_leaves_its_codes_alone(self, format_name, loader):
+        accepted = limits(format_name, loader)
+        accepted.check([target()], [target("mlp.up_proj")])
+        for scheme in (Scheme(), Scheme(signed_scales=True, scale_dtype="float32")):
+            assert accepted.fit(scheme) == scheme
+        assert accepted.fit(Scheme(symmetric=False)).min_zero == (format_name == "gptq")
+
+    def test_fused_sets_and_experts_need_one_scheme(self, format_name, loader):
+        q, k = (target(f"self_attn.{name}_proj", fused="qkv") for name in "qk")
+        up, down = target(EXPERT, "expert"), target("mlp.experts.5.down_proj", "expert")
+        for targets, skipped in [
+            ([q], [k]),
+            ([q, replace(k, scheme=Scheme(bits=8))], []),
+            ([up], [down]),
+            ([up, replace(down, scheme=Scheme(group_size=64))], []),
+        ]:
+            with pytest.raises(QuantplanError, match="vLLM fuses"):
+                limits(format_name, loader).check(targets, skipped)
+
+
+def test_mixed_widths_only_where_the_loader_reads_them():
+    mixed = [target(), target("self_attn.o_proj", bits=8)]
+    limits("gptq", "vllm").check(mixed, [])
+    with pytest.raises(QuantplanError, match=r"mixed widths.*format\.loader=vllm"):
+        limits("gptq", "transformers").check(mixed, [])
+
+
+def test_a_family_is_the_same_block_in_every_layer():
+    glob = family(target(EXPERT, "expert"))
+    assert fnmatchcase("model.layers.12.mlp.experts.7.down_proj", glob)
+    assert not fnmatchcase("model.layers.12.mlp.shared_experts.down_proj", glob)
+
+
+def test_unknown_format():
+    with pytest.raises(QuantplanError, match="compressed_tensors, gptq, awq"):
+        limits("gguf", "vllm")
+
+
+def test_limits_need_no_torch():
+    code = "import sys, quantplan.formats.limits; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
