@@ -1,0 +1,85 @@
+"""The small files of one run, from a folder or from a git revision."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from quantplan.artifacts import check_version
+from quantplan.errors import QuantplanError
+
+PARAMS = "params.yaml"
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    commit: str | None = None  # read the folder as git has it there
+
+    @classmethod
+    def find(cls, name: str, workspace: Path) -> "Run":
+        """A job or workspace folder, or else a revision of the workspace's repository."""
+        if (Path(name) / PARAMS).is_file():
+            return cls(Path(name))
+        commit = _git(workspace, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        if commit is None:
+            raise QuantplanError(
+                f"{name!r} is neither a folder with a {PARAMS} nor a git revision. Give a job "
+                "folder, a workspace, or a branch, tag or commit that has been fetched."
+            )
+        return cls(workspace, commit.decode().strip())
+
+    def _read(self, name: str) -> bytes | None:
+        if self.commit:
+            return _git(self.folder, "cat-file", "blob", f"{self.commit}:./{name}")
+        path = self.folder / name
+        return path.read_bytes() if path.is_file() else None
+
+    def _unreadable(self, name: str, error: Exception) -> QuantplanError:
+        where = f"{self.commit[:12]}:{name}" if self.commit else self.folder / name
+        cause = str(error).partition("\n")[0]
+        return QuantplanError(f"{where} cannot be read ({cause}). Restore it, or run again.")
+
+    def params(self) -> dict[str, Any]:
+        try:
+            return dict(YAML(typ="safe").load(self._read(PARAMS) or b"{}"))
+        except (YAMLError, TypeError, ValueError) as error:
+            raise self._unreadable(PARAMS, error) from None
+
+    def report(self, stem: str) -> dict[str, Any]:
+        """reports/STEM.json; empty if the run did not get that far."""
+        name = f"reports/{stem}.json"
+        if (text := self._read(name)) is None:
+            return {}
+        try:
+            data = dict(json.loads(text))
+        except (TypeError, ValueError) as error:
+            raise self._unreadable(name, error) from None
+        check_version(data.pop("format_version", None), name)
+        return data
+
+    def over_limit(self) -> bool:
+        limit, metrics = self.params()["evaluation"].get("max_kl"), self.report("metrics")
+        return limit is not None and bool(metrics) and metrics["kl"] > limit
+
+    def yardstick(self) -> str:
+        """KL can be compared between runs only if this is equal: one source, one text."""
+        evaluation = self.params().get("evaluation", {}) | {"max_kl": None}
+        return json.dumps([self.report("pin").get("files"), evaluation], sort_keys=True)
+
+
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
+    return None if done.returncode else done.stdout
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted name."""
+    flat = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat
