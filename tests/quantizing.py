@@ -1,6 +1,7 @@
 """The library's steps from a checkpoint folder to codes, without DVC."""
 
 import torch
+from tiny import tiny_model, tiny_tokens
 
 from quantplan.audit.owners import map_owners
 from quantplan.audit.rules import SchemeRequest
@@ -11,7 +12,6 @@ from quantplan.engine.quantize import quantize
 from quantplan.formats.limits import limits
 from quantplan.methods.registry import make_method
 from quantplan.plan.registry import load_definitions
-from tiny import tiny_tokens
 
 
 class Job:
@@ -67,3 +67,10 @@ def install(model, matrices):
         views = {"gate_proj": gate, "up_proj": up, "down_proj": experts.down_proj[int(expert)]}
         views[projection].copy_(matrix)
     return model
+
+
+@torch.no_grad()
+def kl_from_source(model_type, codes):
+    source, quantized = tiny_model(model_type), install(tiny_model(model_type), dequantized(codes))
+    p, q = (model(tiny_tokens(16, seed=1)).logits.log_softmax(-1) for model in (source, quantized))
+    return (p.exp() * (p - q)).sum(-1).mean().item()

@@ -2,14 +2,14 @@ from dataclasses import dataclass, field
 
 import pytest
 import torch
-
 from quantizing import Job, dequantized, file_bytes, install
+from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
+
 from quantplan.audit.residuals import Residual, find_residuals
 from quantplan.errors import QuantplanError
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import Gptq
 from quantplan.stream import routed
-from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
 
 def spying(base):
@@ -32,6 +32,7 @@ def spying(base):
                 for index, stacked in enumerate(weight):
                     if torch.equal(stacked[: len(matrix)], matrix):
                         return torch.cat([args[position] for args in added if args[0] == index])
+            raise LookupError("the matrix was never solved")
 
     return Spy()
 

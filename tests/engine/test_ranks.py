@@ -4,11 +4,10 @@ import signal
 import socket
 
 import pytest
-import torch
+from quantizing import Job, kl_from_source
+from tiny import tiny_checkpoint, tiny_tokens
 
-from quantizing import Job, dequantized, install
 from quantplan.engine.solver import Solver
-from tiny import tiny_checkpoint, tiny_model, tiny_tokens
 
 
 def run_ranks(work):
@@ -31,13 +30,6 @@ def run_ranks(work):
     return [process.exitcode for process in processes]
 
 
-@torch.no_grad()
-def kl(model_type, codes):
-    source, quantized = tiny_model(model_type), install(tiny_model(model_type), dequantized(codes))
-    p, q = (model(tiny_tokens(16, seed=1)).logits.log_softmax(-1) for model in (source, quantized))
-    return (p.exp() * (p - q)).sum(-1).mean().item()
-
-
 @pytest.mark.parametrize(("model_type", "method"), [("llama", "gptq"), ("mixtral", "drift")])
 def test_two_ranks_are_as_faithful_as_one(tmp_path, model_type, method):
     job, tokens = Job(tiny_checkpoint(tmp_path / "model", model_type), method), tiny_tokens(32)
@@ -48,8 +40,8 @@ def test_two_ranks_are_as_faithful_as_one(tmp_path, model_type, method):
     assert [two[name]["tokens"] for name in first_layer] == [
         one[name]["tokens"] for name in first_layer
     ]
-    assert kl(model_type, tmp_path / "two/codes") == pytest.approx(
-        kl(model_type, tmp_path / "one/codes"), rel=0.05
+    assert kl_from_source(model_type, tmp_path / "two/codes") == pytest.approx(
+        kl_from_source(model_type, tmp_path / "one/codes"), rel=0.05
     )
 
 

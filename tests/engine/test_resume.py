@@ -5,13 +5,13 @@ import signal
 
 import pytest
 from filelock import FileLock
-
 from quantizing import Job, file_bytes
+from tiny import tiny_checkpoint
+
 from quantplan.engine import journal
 from quantplan.engine.solver import Solver
 from quantplan.errors import QuantplanError
 from quantplan.methods.registry import METHODS
-from tiny import tiny_checkpoint
 
 
 def watch_solves(monkeypatch, action):

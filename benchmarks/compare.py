@@ -1,0 +1,116 @@
+"""quantplan beside llm-compressor, GPTQModel and AutoRound: fidelity, time and memory.
+
+Each peer is installed in an environment of its own. A finished row is kept in the work folder and
+is not measured again until its file there is deleted.
+"""
+
+import argparse
+import json
+import shutil
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+
+import pyarrow.parquet as pq
+from measure import Cost, measure
+
+HERE = Path(__file__).resolve().parent
+OURS = ("rtn", "gptq", "awq", "drift", "tuned")
+LLM_COMPRESSOR = ("torch==2.13.0", "llmcompressor==0.15.0")
+GPTQMODEL = ("torch==2.14.1", "torchvision==0.29.1", "gptqmodel==7.7.0", "optimum")
+# tool: environment, what it installs, variants. AutoRound comes with llm-compressor.
+PEERS = {
+    "llm_compressor": ("llmcompressor", LLM_COMPRESSOR, ("rtn", "gptq", "gptq-search", "awq")),
+    "gptqmodel": ("gptqmodel", GPTQMODEL, ("gptq", "gptaq-search")),
+    "auto_round": ("llmcompressor", LLM_COMPRESSOR, ("default",)),
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("calibration", type=Path, help="wiki.valid.raw")
+    parser.add_argument("evaluation", type=Path, help="wiki.test.raw")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--bits", type=int, nargs="+", default=[4, 3])
+    parser.add_argument("--group-size", type=int, default=64)
+    parser.add_argument("--samples", type=int, default=64, help="calibration windows of 512")
+    parser.add_argument("--loader", default="transformers")
+    parser.add_argument("--rows", nargs="+", default=["*"], help="globs on TOOL/VARIANT")
+    parser.add_argument("--work", type=Path, default=Path("build/compare"), help="one per protocol")
+    parser.add_argument("--environments", type=Path, default=Path("build/peers"))
+    return parser.parse_args()
+
+
+def prepare(options: argparse.Namespace, workspace: Path, bits: int, method: str) -> None:
+    """Bring the workspace up to the point where quantization starts."""
+    if not (workspace / "dvc.yaml").exists():
+        workspace.mkdir(parents=True, exist_ok=True)
+        measure(["quantplan", "init", "."], workspace)
+    settings = {
+        "model.source": options.model,
+        "method": method,
+        "scheme.bits": bits,
+        "scheme.group_size": options.group_size,
+        "format.loader": options.loader,
+        "calibration.source": f"'{options.calibration.resolve()}'",
+        "calibration.samples": options.samples,
+        "calibration.seed": "null",
+        "evaluation.source": f"'{options.evaluation.resolve()}'",
+        "evaluation.samples": 32,
+        "evaluation.seed": "null",
+    }
+    measure(["quantplan", "compose", *(f"{k}={v}" for k, v in settings.items())], workspace)
+    measure(["dvc", "repro", "tokenize", "reference"], workspace)
+
+
+def run_ours(workspace: Path, out: Path) -> Cost:
+    """The two stages are called directly, so that no cache can answer for them."""
+    costs = [measure(["quantplan", "stage", name], workspace) for name in ("quantize", "export")]
+    (workspace / "build/quantized").rename(out)
+    return Cost(round(sum(c.seconds for c in costs), 1), max(c.peak_mib for c in costs))
+
+
+def run_peer(options: argparse.Namespace, tool: str, variant: str, bits: int, out: Path) -> Cost:
+    name, requirements, _ = PEERS[tool]
+    work, environment = out.parent, options.environments.resolve() / name
+    python = environment / "bin/python"
+    if not python.exists():
+        measure([sys.executable, "-m", "venv", environment], work)
+    measure([python, "-m", "pip", "install", "--quiet", *requirements], work)
+    tokens = pq.read_table(work / "workspace/build/tokens/calibration/tokens.parquet")
+    job = {"source": options.model, "out": str(out), "variant": variant, "bits": bits}
+    job |= {"group_size": options.group_size, "windows": tokens.column(0).to_pylist()}
+    (work / "job.json").write_text(json.dumps(job))
+    return measure([python, HERE / f"peers/run_{tool}.py", "job.json"], work)
+
+
+def main() -> None:
+    options = parse()
+    work = options.work.resolve()
+    workspace = work / "workspace"
+    rows = [("quantplan", method) for method in OURS]
+    rows += [(tool, variant) for tool, (*_, variants) in PEERS.items() for variant in variants]
+    print("| Bits | Tool | Method | KL | Perplexity | Seconds | Peak MiB |\n" + "|---" * 7 + "|")
+    for bits in options.bits:
+        for tool, variant in rows:
+            if not any(fnmatch(f"{tool}/{variant}", pattern) for pattern in options.rows):
+                continue
+            out, kept = (work / f"{tool}-{variant}-{bits}{end}" for end in ("", ".json"))
+            if not kept.exists():
+                shutil.rmtree(out, ignore_errors=True)
+                if tool == "quantplan":
+                    prepare(options, workspace, bits, variant)
+                    cost = run_ours(workspace, out)
+                else:
+                    prepare(options, workspace, bits, "gptq")
+                    cost = run_peer(options, tool, variant, bits, out)
+                measure([sys.executable, HERE / "score.py", workspace, out, "score.json"], work)
+                metrics = json.loads((work / "score.json").read_bytes())
+                kept.write_text(json.dumps(metrics | cost._asdict()))
+            row = json.loads(kept.read_bytes())
+            figures = "{kl:.4f} | {perplexity:.2f} | {seconds:.0f} | {peak_mib}".format(**row)
+            print(f"| {bits} | {tool} | {variant} | {figures} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

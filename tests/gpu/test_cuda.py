@@ -1,0 +1,55 @@
+"""The engine and the evaluation on a GPU, against the CPU. They need no network, DVC or Hydra."""
+
+import pytest
+import torch
+from quantizing import Job, dequantized, file_bytes, kl_from_source
+from tiny import tiny_checkpoint, tiny_tokens
+
+from quantplan.checkpoint.weights import open_weights
+from quantplan.evaluation.metrics import evaluate
+from quantplan.evaluation.reference import write_reference
+from quantplan.methods.registry import METHODS
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_cuda_is_as_faithful_as_the_cpu(tmp_path, model_type, method):
+    job = Job(tiny_checkpoint(tmp_path / "model", model_type), method)
+    for device in ("cpu", "cuda"):
+        job.run(tmp_path / device, tiny_tokens(32), device=device)
+    cpu, cuda = (kl_from_source(model_type, tmp_path / d / "codes") for d in ("cpu", "cuda"))
+    assert cuda == pytest.approx(cpu, rel=0.1)
+
+
+@pytest.mark.parametrize("grid", ["fp8", "nvfp4", "mxfp4"])
+def test_float_grids_round_as_on_the_cpu(tmp_path, grid):
+    job = Job(
+        tiny_checkpoint(tmp_path / "model"),
+        "rtn",
+        grid=grid,
+        group_size="auto",
+        bits=8 if grid == "fp8" else 4,
+    )
+    for device in ("cpu", "cuda"):
+        job.run(tmp_path / device, device=device)
+    cpu, cuda = (dequantized(tmp_path / device / "codes") for device in ("cpu", "cuda"))
+    assert all((cpu[name] != cuda[name]).float().mean() < 0.01 for name in cpu)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "mixtral"])
+def test_spilling_from_the_gpu_changes_no_byte(tmp_path, model_type):
+    job = Job(tiny_checkpoint(tmp_path / "model", model_type, dtype=torch.bfloat16), "gptq")
+    job.run(tmp_path / "resident", device="cuda")
+    job.run(tmp_path / "spilled", device="cuda", budget=0)
+    assert file_bytes(tmp_path / "spilled/codes") == file_bytes(tmp_path / "resident/codes")
+
+
+def test_evaluation_agrees_with_the_cpu(tmp_path):
+    first, second = (open_weights(tiny_checkpoint(tmp_path / f"{s}", seed=s)) for s in (0, 1))
+    kl = {}
+    for device in ("cpu", "cuda"):
+        write_reference(first, tiny_tokens(), tmp_path / device, device)
+        kl[device] = evaluate(first, second, tmp_path / device, tiny_tokens(), device)[1]
+    torch.testing.assert_close(kl["cuda"], kl["cpu"], atol=1e-4, rtol=1e-3)
