@@ -12,7 +12,7 @@ from typing import Any
 from quantplan.audit.names import spans
 from quantplan.errors import some
 from quantplan.pipeline.review.markdown import code, table
-from quantplan.pipeline.review.run import Run, flatten
+from quantplan.pipeline.review.run import Run
 from quantplan.plan.grammar import EXPERT
 
 Facts = dict[str, Any]
@@ -50,11 +50,6 @@ def _source(a: Facts, b: Facts) -> Iterator[Change]:
             old if old is ABSENT else "present",
             new if new is ABSENT else "other content" if changed else "present",
         )
-
-
-def _settings(params: Facts) -> Facts:
-    # The pins that matter show as the source's commit.
-    return {k: v for k, v in flatten(params).items() if not k.startswith("model.pins")}
 
 
 def _declarations(plan: Facts) -> Facts:
@@ -118,15 +113,20 @@ def _metrics(metrics: Facts) -> Facts:
     return {name: metrics[name] for name in METRICS if name in metrics}
 
 
+def _report(stem: str) -> Callable[[Run], Facts]:
+    return lambda run: run.report(stem)
+
+
 SECTIONS = (
-    ("Source", "pin", _source),
-    ("Settings", None, _each(_settings)),
-    ("Plan", "plan", _plan),
-    ("Tensors", "coverage", _each(_tensors)),
-    ("Fates", "coverage", _fates),
-    ("Shared inputs", "shared_inputs", _each(_sharing)),
-    ("Loaders", "reload", _each(lambda report: report["loaders"])),
-    ("Metrics", "metrics", _each(_metrics)),
+    ("Source", _report("pin"), _source),
+    ("Settings", Run.settings, _changes),
+    ("Tokens", Run.token_hashes, _changes),
+    ("Plan", _report("plan"), _plan),
+    ("Tensors", _report("coverage"), _each(_tensors)),
+    ("Fates", _report("coverage"), _fates),
+    ("Shared inputs", _report("shared_inputs"), _each(_sharing)),
+    ("Loaders", _report("reload"), _each(lambda report: report["loaders"])),
+    ("Metrics", _report("metrics"), _each(_metrics)),
 )
 
 
@@ -159,15 +159,15 @@ def diff(a: str, b: str, root: Path) -> tuple[str, bool]:
     """Markdown on what changed from run `a` to run `b`, and whether anything did."""
     runs = Run.find(a, root), Run.find(b, root)
     parts = []
-    for title, stem, compare in SECTIONS:
-        old, new = (run.report(stem) if stem else run.params() for run in runs)
-        if old and new and (changes := list(compare(old, new))):
-            parts += [f"### {title}", _table(changes, merge=stem in ("pin", "coverage"))]
-            if stem == "metrics":
-                parts.append(_on_kl(*runs))
-        elif bool(old) != bool(new):
-            parts += [f"### {title}", f"Only {code(a if old else b)} has this report."]
-            if stem == "metrics":
+    for title, read, compare in SECTIONS:
+        old, new = map(read, runs)
+        if bool(old) != bool(new):
+            parts += [f"### {title}", f"Only {code(a if old else b)} has this."]
+            if title == "Metrics":
                 parts.append(_table(list(compare(old, new)), merge=False))
+        elif old and (changes := list(compare(old, new))):
+            parts += [f"### {title}", _table(changes, merge=title in ("Tensors", "Fates"))]
+            if title == "Metrics":
+                parts.append(_on_kl(*runs))
     heading = f"## quantplan: {code(a)} → {code(b)}"
     return "\n\n".join([heading, *(parts or ["Nothing changed."])]), bool(parts)

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from quantplan.artifacts import check_version
 from quantplan.errors import QuantplanError
+from quantplan.pipeline import paths
 
 PARAMS = "params.yaml"
 
@@ -43,11 +44,31 @@ class Run:
         cause = str(error).partition("\n")[0]
         return QuantplanError(f"{where} cannot be read ({cause}). Restore it, or run again.")
 
-    def params(self) -> dict[str, Any]:
+    def _yaml(self, name: str) -> dict[str, Any]:
         try:
-            return dict(YAML(typ="safe").load(self._read(PARAMS) or b"{}"))
+            return dict(YAML(typ="safe").load(self._read(name) or b"{}"))
         except (YAMLError, TypeError, ValueError) as error:
-            raise self._unreadable(PARAMS, error) from None
+            raise self._unreadable(name, error) from None
+
+    def params(self) -> dict[str, Any]:
+        return self._yaml(PARAMS)
+
+    def settings(self) -> dict[str, Any]:
+        """The params by dotted name. A local source is cut to its name: hashes tell the rest."""
+        return {
+            key: Path(value).name
+            if key.endswith(".source") and Path(value).is_absolute()
+            else value
+            for key, value in flatten(self.params()).items()
+            if not key.startswith("model.pins")
+        }
+
+    def token_hashes(self) -> dict[str, str]:
+        """What DVC recorded of the calibration and evaluation tokens."""
+        stages = self._yaml("dvc.lock").get("stages", {}).values()
+        hashes = {out["path"]: out.get("md5") for stage in stages for out in stage.get("outs", ())}
+        folders = (paths.CALIBRATION, paths.EVALUATION)
+        return {f.name: hashes[f.as_posix()][:12] for f in folders if hashes.get(f.as_posix())}
 
     def report(self, stem: str) -> dict[str, Any]:
         """reports/STEM.json; empty if the run did not get that far."""
@@ -67,8 +88,9 @@ class Run:
 
     def yardstick(self) -> str:
         """KL can be compared between runs only if this is equal: one source, one text."""
-        evaluation = self.params().get("evaluation", {}) | {"max_kl": None}
-        return json.dumps([self.report("pin").get("files"), evaluation], sort_keys=True)
+        asked = {k: v for k, v in self.settings().items() if k.startswith("evaluation.")}
+        text = self.token_hashes().get("evaluation") or asked | {"evaluation.max_kl": None}
+        return json.dumps([self.report("pin").get("files"), text], sort_keys=True)
 
 
 def _git(folder: Path, *arguments: str) -> bytes | None:
