@@ -251,6 +251,7 @@ stages:
       - build/modules.parquet
       - build/ledger.parquet
       - build/token_kl.parquet
+      - build/tokens/evaluation
       - build/quantized
     outs:
       - build/report.html
