@@ -59,11 +59,12 @@ class Method:
         """Better codes [N, K], by target name, for a layer that still holds its float weights."""
         raise NotImplementedError
 
-    def require_between(self, setting: str, low: float, high: float) -> None:
+    def require_between(self, setting: str, low: float, high: float, kind: type = float) -> None:
         value = getattr(self, setting)
-        if not isinstance(value, int | float) or not low <= value <= high:
+        if type(value) not in (int, kind) or not low <= value <= high:
+            number = "whole number" if kind is int else "number"
             raise QuantplanError(
-                f"method.{setting} is {value!r}; use a number from {low} to {high}"
+                f"method.{setting} is {value!r}; use a {number} from {low} to {high}"
             )
 
 

@@ -13,7 +13,7 @@ from quantplan.methods.base import Method, Solution, require_finite
 from quantplan.methods.grids import Grid, Scales, as_columns, make_grid
 from quantplan.methods.hessian import Hessian, factor
 from quantplan.methods.kernels.choose import kernels_for
-from quantplan.methods.products import add_product
+from quantplan.methods.products import output_energy
 from quantplan.methods.statistics import Statistics
 from quantplan.targets import Scheme
 
@@ -48,8 +48,7 @@ class Gptq(Method):
         grid = make_grid(scheme, v, amax)
         scales = search_scales(v, hessian.unsort(hessian.d), grid)
         levels, errors = round_columns(v, hessian, scales, grid)
-        moment = hessian.moment.bfloat16()  # enough for figures that are only reported
-        error, energy = (output_energy(m, moment) for m in (errors, w.bfloat16()))
+        error, energy = output_energy(errors, hessian.moment), output_energy(w, hessian.moment)
         codes = grid.encode(levels, scales)
         return Solution(codes, hessian.damping, error, energy, hessian.fallback)
 
@@ -76,11 +75,3 @@ def round_columns(v: Tensor, hessian: Hessian, scales: Scales, grid: Grid) -> tu
             t, v[:, block], b[:, block, block], *scales, group[:, block], grid.spacing
         )
     return hessian.unsort(v), hessian.unsort(errors.bfloat16())
-
-
-def output_energy(columns: Tensor, moment: Tensor) -> Tensor:
-    """mean((xᵀ m)²) [E, N] for each m of columns [E, K, N]."""
-    product = torch.zeros_like(columns, dtype=torch.float32)
-    for total, h, m in zip(product, moment, columns, strict=True):
-        add_product(total, h, m)
-    return product.mul_(columns).sum(1).clamp(min=0)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantplan.codes import E2M1, Codes
-from quantplan.methods.kernels.reference import Spacing
+from quantplan.methods.kernels.reference import Spacing, nearest
 from quantplan.targets import Scheme
 
 LEAST_STEP = 2.0**-24  # the least positive float16
@@ -45,10 +45,18 @@ class Grid:
         """Store levels [E, K, N]."""
         raise NotImplementedError
 
-    def stored(self, steps: Tensor) -> Tensor:
-        """The nearest steps that the file can hold. None is zero."""
-        dtype = getattr(torch, self.scheme.scale_dtype)
-        return steps.clamp(LEAST_STEP, torch.finfo(dtype).max).to(dtype).float()
+    @classmethod
+    def rescaled(cls, codes: Codes, factors: Tensor) -> Tensor:
+        """The stored scales nearest to those of `codes` times positive `factors`."""
+        steps = codes.steps() * factors
+        return stored(steps.abs(), codes.scheme).copysign(steps).to(codes.scales.dtype)
+
+    def round(self, columns: Tensor, scales: Scales) -> tuple[Tensor, Tensor]:
+        """The nearest levels to columns [E, K, N], and what they miss by."""
+        steps, lows = scales.steps[:, :, None], scales.lows[:, :, None]
+        groups = columns.unflatten(1, (steps.shape[1], -1))
+        levels = nearest(groups / steps, lows, self.spacing)
+        return levels.flatten(1, 2), (groups - levels * steps).flatten(1, 2)
 
     def centred(self, steps: Tensor) -> Scales:
         return Scales(steps, steps.new_tensor(-self.spacing.span / 2).expand_as(steps))
@@ -58,12 +66,6 @@ class IntGrid(Grid):
     def __init__(self, scheme: Scheme, columns: Tensor, amax: Tensor | None) -> None:
         super().__init__(scheme, columns, amax)
         self.spacing = Spacing(span=2.0**scheme.bits - 1, finest=1.0, relative=0.0)
-
-    def stored(self, steps: Tensor) -> Tensor:
-        if self.scheme.scale_dtype != "bfloat16":
-            return super().stored(steps)
-        # Exact in float16 too, so that the same codes serve formats that store that.
-        return steps.clamp(LEAST_STEP, 65280).bfloat16().half().float()
 
     def plain(self) -> Scales:
         scales = self._scaled(self.most.new_ones(1), shifts=(0.0,))
@@ -83,14 +85,14 @@ class IntGrid(Grid):
             upright = torch.maximum(self.most / (half - 1), -self.least / half)
             if self.scheme.signed_scales:  # turn the longer side of the grid to the larger weight
                 flipped = torch.maximum(self.most / half, -self.least / (half - 1))
-                steps = self.stored(torch.minimum(upright, flipped) * factors)
+                steps = stored(torch.minimum(upright, flipped) * factors, self.scheme)
                 steps = torch.where(flipped < upright, -steps, steps)
             else:
-                steps = self.stored(upright * factors)
+                steps = stored(upright * factors, self.scheme)
             return Scales(steps, steps.new_tensor(-half).expand_as(steps))
         min_zero = self.scheme.min_zero
         fitting = torch.maximum((self.most - self.least) / span, self.most / (span - min_zero))
-        steps = self.stored(fitting * factors)
+        steps = stored(fitting * factors, self.scheme)
         centre = (span - (self.most + self.least) / steps) / 2
         zeros = torch.cat([(centre + shift).round().clamp(min_zero, span) for shift in shifts])
         return Scales(steps.repeat(len(shifts), 1, 1, 1), -zeros)
@@ -109,12 +111,12 @@ class Fp8Grid(Grid):
     spacing = Spacing(span=2 * E4M3_MAX, finest=2.0**-9, relative=2.0**-3)
 
     def plain(self) -> Scales:
-        return self.centred(self.stored(self.largest / E4M3_MAX))
+        return self.centred(stored(self.largest / E4M3_MAX, self.scheme))
 
     def candidates(self) -> Scales:
         # Clipping gains a float nothing. What varies is where the levels fall within one octave.
         factors = torch.exp2(torch.arange(8, device=self.most.device) / 8)[:, None, None, None]
-        return self.centred(self.stored(self.largest / E4M3_MAX * factors))
+        return self.centred(stored(self.largest / E4M3_MAX * factors, self.scheme))
 
     def encode(self, levels: Tensor, scales: Scales) -> Codes:
         codes = as_rows(levels.to(torch.float8_e4m3fn).view(torch.uint8))
@@ -148,6 +150,10 @@ class Nvfp4Grid(Grid):
         local = as_rows(scales.steps * self.global_scale).to(torch.float8_e4m3fn)
         return Codes(self.scheme, e2m1_bits(levels), local, global_scale=self.global_scale)
 
+    @classmethod
+    def rescaled(cls, codes: Codes, factors: Tensor) -> Tensor:
+        return (codes.scales.float() * factors).clamp(2.0**-9, E4M3_MAX).to(torch.float8_e4m3fn)
+
 
 class Mxfp4Grid(Grid):
     spacing = Nvfp4Grid.spacing
@@ -164,12 +170,25 @@ class Mxfp4Grid(Grid):
         exponents = as_rows(scales.steps).log2().round() + 127
         return Codes(self.scheme, e2m1_bits(levels), exponents.to(torch.uint8))
 
+    @classmethod
+    def rescaled(cls, codes: Codes, factors: Tensor) -> Tensor:
+        return (codes.scales + factors.log2().round()).clamp(1, 254).to(torch.uint8)
+
 
 GRIDS = {"int": IntGrid, "fp8": Fp8Grid, "nvfp4": Nvfp4Grid, "mxfp4": Mxfp4Grid}
 
 
 def make_grid(scheme: Scheme, columns: Tensor, amax: Tensor | None = None) -> Grid:
     return GRIDS[scheme.grid](scheme, columns, amax)
+
+
+def stored(steps: Tensor, scheme: Scheme) -> Tensor:
+    """The nearest positive steps that the scheme's scale type can hold, as float32."""
+    if (scheme.grid, scheme.scale_dtype) == ("int", "bfloat16"):
+        # Exact in float16 too, so that the same codes serve formats that store that.
+        return steps.clamp(LEAST_STEP, 65280).bfloat16().half().float()
+    dtype = getattr(torch, scheme.scale_dtype)
+    return steps.clamp(LEAST_STEP, torch.finfo(dtype).max).to(dtype).float()
 
 
 def as_rows(columns: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """From measured second moments to the ordered, damped factors that the solver works with."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,12 +14,19 @@ OUTLIER = 10  # times the median channel's second moment
 LEAST_PIVOT = 1e-5  # of its diagonal entry; a smaller one is float32 rounding, not information
 
 
+class Estimate(NamedTuple):
+    moment: Tensor  # [E, K, K] as measured
+    h: Tensor  # [E, K, K], shrunk toward the prior
+    unit: Tensor  # [E, 1, 1], which takes a measured mean to the scale of h
+    fallback: list[str | None]
+
+
 @dataclass(frozen=True)
 class Hessian:
     """H + λI = B diag(d) Bᵀ, with columns in solving order and H scaled by `unit`."""
 
     moment: Tensor  # [E, K, K] as measured, in the weight's own order
-    unit: Tensor  # [E, 1, 1], which takes a measured mean to the scale of the factors
+    unit: Tensor  # [E, 1, 1]
     order: Tensor  # [E, K]
     b: Tensor  # [E, K, K], unit upper triangular
     d: Tensor  # [E, K]
@@ -47,27 +55,25 @@ def take(columns: Tensor, order: Tensor) -> Tensor:
 
 def factor(statistics: Statistics, damping: float) -> Hessian:
     """Factor each matrix's moment, raising its damping in bounded steps until that succeeds."""
-    moment = statistics.moment()
-    require_finite(moment, "inputs")
-    shrinkage = statistics.shrinkage()
-    h, unit = _estimate(moment, moment.new_tensor(shrinkage), statistics.prior)
-
+    moment, h, unit, fallback = estimate(statistics)
     # Cholesky in rising order of the diagonal is, reversed, the factorization in falling order.
-    rising = h.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True).flip(1)
+    order = h.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+    rising = order.flip(1)
     h = take(h, rising).gather(2, rising[:, None].expand_as(h))
     m, sound = _cholesky(h, damping)
     dampings = [float(damping)] * len(h)
-    fallback: list[str | None] = ["starved" if share > 0.5 else None for share in shrinkage]
     for index in (~sound).nonzero().flatten().tolist():
         m[index], dampings[index], fallback[index] = _retry(h[index], damping)
     m = m.flip(1, 2)
     root = m.diagonal(dim1=1, dim2=2).clone()
-    return Hessian(moment, unit, rising.flip(1), m.div_(root[:, None]), root**2, dampings, fallback)
+    return Hessian(moment, unit, order, m.div_(root[:, None]), root**2, dampings, fallback)
 
 
-def _estimate(moment: Tensor, shrinkage: Tensor, prior: Tensor | None) -> tuple[Tensor, Tensor]:
+def estimate(statistics: Statistics) -> Estimate:
     """Blend the moment with the prior (by default, white inputs), each at a typical size of 1."""
-    share = shrinkage[:, None, None]
+    moment, prior, shrinkage = statistics.moment(), statistics.prior, statistics.shrinkage()
+    require_finite(moment, "inputs")
+    share = moment.new_tensor(shrinkage)[:, None, None]
     unit = (1 - share) / _typical(moment)
     h = moment * unit
     diagonal = h.diagonal(dim1=1, dim2=2)
@@ -78,7 +84,7 @@ def _estimate(moment: Tensor, shrinkage: Tensor, prior: Tensor | None) -> tuple[
         h.addcmul_(share, prior / _typical(prior[None]))
     # A dead channel is coupled to no other, so any small weight on it gives the same solution.
     diagonal.clamp_(min=LEAST_PIVOT)
-    return h, unit
+    return Estimate(moment, h, unit, ["starved" if s > 0.5 else None for s in shrinkage])
 
 
 def _typical(moment: Tensor) -> Tensor:

@@ -41,6 +41,14 @@ def mirror(total: Tensor) -> Tensor:
     return total
 
 
+def output_energy(columns: Tensor, moment: Tensor) -> Tensor:
+    """mean((xᵀ m)²) [E, N] for each m of columns [E, K, N], to about three digits."""
+    columns, product = columns.bfloat16(), torch.zeros_like(columns, dtype=torch.float32)
+    for total, h, m in zip(product, moment.bfloat16(), columns, strict=True):
+        add_product(total, h, m)
+    return product.mul_(columns).sum(1).clamp(min=0)
+
+
 def _suits_mkl(total: Tensor, a: Tensor, b: Tensor) -> bool:
     """MKL gets bare pointers, so anything unusual is left to torch, which checks it."""
     return (

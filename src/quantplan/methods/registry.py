@@ -4,12 +4,16 @@ from dataclasses import fields
 from typing import Any
 
 from quantplan.errors import QuantplanError
+from quantplan.methods.awq import Awq
 from quantplan.methods.base import Method
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import Gptq
 from quantplan.methods.rtn import Rtn
+from quantplan.methods.tuned import Tuned
 
-METHODS: dict[str, type[Method]] = {method.name: method for method in (Rtn, Gptq, Drift)}
+METHODS: dict[str, type[Method]] = {
+    method.name: method for method in (Rtn, Gptq, Awq, Drift, Tuned)
+}
 
 
 def make_method(name: str, **settings: Any) -> Method:

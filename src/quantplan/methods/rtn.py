@@ -7,7 +7,6 @@ from torch import Tensor
 
 from quantplan.methods.base import Method, Solution, require_finite
 from quantplan.methods.grids import as_columns, make_grid
-from quantplan.methods.kernels.reference import nearest
 from quantplan.methods.statistics import Statistics
 from quantplan.targets import Scheme
 
@@ -29,9 +28,6 @@ class Rtn(Method):
         w = as_columns(weight)
         grid = make_grid(scheme, w, amax)
         scales = grid.plain()
-        steps, lows = scales.steps[:, :, None], scales.lows[:, :, None]
-        groups = w.unflatten(1, (steps.shape[1], -1))
-        levels = nearest(groups / steps, lows, grid.spacing)
-        error = (groups - levels * steps).square().sum((1, 2))
-        codes = grid.encode(levels.flatten(1, 2), scales)
-        return Solution(codes, [0.0] * len(w), error, w.square().sum(1), [None] * len(w))
+        levels, errors = grid.round(w, scales)
+        error, energy = errors.square().sum(1), w.square().sum(1)
+        return Solution(grid.encode(levels, scales), [0.0] * len(w), error, energy, [None] * len(w))

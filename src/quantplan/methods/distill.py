@@ -1,0 +1,98 @@
+"""Train a layer's scales, with its codes frozen, to reproduce the original model's output."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from quantplan.codes import Codes
+from quantplan.methods.grids import GRIDS
+from quantplan.stream.layer import Layer
+
+HELD_OUT = 8  # one batch in this many judges the result, and is not trained on
+CHECKS = 4
+
+
+def distill_scales(
+    layer: Layer, codes: dict[str, Codes], steps: int, learning_rate: float
+) -> dict[str, Codes]:
+    """The codes that did best on held-out batches, which may be the ones given.
+
+    Scales are judged as they will be stored. The layer is left as it was found.
+    """
+    generator = torch.Generator().manual_seed(layer.seed)
+    batches = torch.randperm(len(layer.entries), generator=generator).tolist()
+    cut = max(1, len(batches) // HELD_OUT)
+    held_out, training = batches[:cut], batches[cut : cut + steps]
+    if not training:
+        return codes
+    wanted = {b: _output(layer, b, original=True).cpu() for b in (*held_out, *training)}
+
+    def loss(batch: int) -> Tensor:
+        """Relative to each token's size, as the next norm sees it."""
+        target = wanted[batch].to(layer.device).float()
+        gap = (_output(layer, batch) - target).square().sum(-1)
+        return (gap / target.square().sum(-1).clamp(min=1e-12)).mean()
+
+    def judge(candidate: dict[str, Codes]) -> float:
+        for target in layer.targets:
+            layer.matrix(target).copy_(candidate[target.name].dequantize())
+        return sum(loss(batch).item() for batch in held_out)
+
+    logs = {name: torch.zeros_like(c.steps()) for name, c in codes.items()}
+    optimizer = torch.optim.Adam(logs.values(), learning_rate, betas=(0.8, 0.99), eps=1e-12)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    with _borrowed(layer) as parameters:
+        best, least = codes, judge(codes)
+        for step in range(steps):
+            for target in layer.targets:
+                layer.matrix(target).copy_(_weights(codes[target.name], logs[target.name]))
+            with torch.enable_grad():
+                gradients = torch.autograd.grad(
+                    loss(training[step % len(training)]), parameters, materialize_grads=True
+                )
+            for target in layer.targets:
+                # A weight's derivative by the logarithm of its scale is the weight itself.
+                gradient = layer.matrix(target, gradients[layer.parameter(target)])
+                each = (gradient * layer.matrix(target)).float().nan_to_num(0, 0, 0)
+                log = logs[target.name]
+                log.grad = each.unflatten(1, (log.shape[1], -1)).sum(2)
+            optimizer.step()
+            schedule.step()
+            if (step + 1) * CHECKS // steps > step * CHECKS // steps:
+                stored = {name: _rescaled(c, logs[name].exp()) for name, c in codes.items()}
+                if (judged := judge(stored)) < least:
+                    best, least = stored, judged
+    return best
+
+
+def _output(layer: Layer, batch: int, original: bool = False) -> Tensor:
+    args, kwargs = layer.inputs(batch, original)
+    output = layer.module.forward(*args, **kwargs)
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def _weights(codes: Codes, logs: Tensor) -> Tensor:
+    return (codes.levels() * (codes.steps() * logs.exp())[..., None]).flatten(-2)
+
+
+def _rescaled(codes: Codes, factors: Tensor) -> Codes:
+    return replace(codes, scales=GRIDS[codes.scheme.grid].rescaled(codes, factors))
+
+
+@contextmanager
+def _borrowed(layer: Layer) -> Iterator[dict[str, Tensor]]:
+    """The parameters that hold the targets, to overwrite and differentiate until the end."""
+    names = dict.fromkeys(map(layer.parameter, layer.targets))
+    parameters = {name: layer.module.get_parameter(name) for name in names}
+    originals = [parameter.data for parameter in parameters.values()]
+    for parameter in parameters.values():
+        parameter.data = parameter.data.clone()
+        parameter.requires_grad_(True)
+    try:
+        yield parameters  # type: ignore[misc]
+    finally:
+        for parameter, original in zip(parameters.values(), originals, strict=True):
+            parameter.requires_grad_(False).data = original

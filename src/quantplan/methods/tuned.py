@@ -1,0 +1,60 @@
+"""`drift` between two more steps: channels are balanced before it, and scales are trained after."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from quantplan.codes import Codes
+from quantplan.methods.distill import distill_scales
+from quantplan.methods.drift import Drift
+from quantplan.methods.hessian import factor
+from quantplan.methods.scaling import Channels, rescale
+from quantplan.stream.layer import Layer
+
+POWER = 8  # the norm that stands in, smoothly, for a group's largest weight
+ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Tuned(Drift):
+    name: ClassVar[str] = "tuned"
+    prepares: ClassVar[bool] = True
+    refines: ClassVar[bool] = True
+
+    steps: int = 32  # gradient steps for each layer, one batch each
+    learning_rate: float = 0.003  # about how far one step moves the logarithm of a scale
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.require_between("steps", 0, 100_000, int)
+        self.require_between("learning_rate", 0, 1)
+
+    def prepare(self, layer: Layer) -> None:
+        rescale(layer, self._balance)
+
+    def refine(self, layer: Layer, codes: dict[str, Codes]) -> dict[str, Codes]:
+        return distill_scales(layer, codes, self.steps, self.learning_rate)
+
+    def _balance(self, channels: Channels) -> Tensor:
+        """The factors s that leave GPTQ the least loss, Σ_groups (Σ_rows max |w s|²) (Σ d / s²).
+
+        A larger factor makes a channel's errors cheaper, and its whole group coarser. Each round
+        moves every factor toward where the two effects cancel.
+        """
+        fold, w, statistics, scheme = channels
+        hessian = factor(statistics, self.damping)
+        width = scheme.group_width(w.shape[1])
+        d, w = hessian.unsort(hessian.d).view(-1, width), w[0].abs().unflatten(0, (-1, width))
+        factors = fold.pool(d.new_ones(d.numel()))
+        for _ in range(ROUNDS):
+            s = fold.spread(factors).view_as(d)
+            scaled = w * s[..., None]
+            top = scaled.amax(1, keepdim=True).clamp(min=1e-20)
+            powers = scaled.div_(top).clamp_(min=1e-3).pow_(POWER)
+            coarseness = (powers * (top**2 * powers.sum(1, keepdim=True) ** (2 / POWER - 1))).sum(2)
+            cost = d / s**2
+            saved = fold.pool(cost * coarseness.sum(1, keepdim=True))
+            spent = fold.pool(coarseness * cost.sum(1, keepdim=True))
+            factors = factors * (saved / spent).nan_to_num(1.0) ** (1 / (POWER + 2))
+        return factors
