@@ -1,10 +1,9 @@
 import errno
-import multiprocessing
-import os
 import signal
 
 import pytest
 from filelock import FileLock
+from processes import exit_codes, killed_after_two_layers
 from quantizing import Job, file_bytes
 from tiny import tiny_checkpoint
 
@@ -36,25 +35,10 @@ def assert_resumes(job, tmp_path, monkeypatch, solved_again):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
 def test_a_killed_run_solves_no_finished_layer_again(tmp_path, monkeypatch, model_type, method):
-    job = Job(tiny_checkpoint(tmp_path / "model", model_type, num_hidden_layers=3), method)
-
-    def die(path, *_):
-        if (path.parents[1] / "layers/model.layers.1").exists():
-            path.parent.mkdir(exist_ok=True)
-            path.write_bytes(b"half a file")
-            os.kill(os.getpid(), signal.SIGKILL)
-        return write(path, *_)
-
-    def doomed():
-        journal.write_codes = die
-        job.run(tmp_path / "stopped")
-
-    write = journal.write_codes
-    process = multiprocessing.get_context("fork").Process(target=doomed)
-    process.start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
-    assert_resumes(job, tmp_path, monkeypatch, {2})
+    folder = tiny_checkpoint(tmp_path / "model", model_type, num_hidden_layers=3)
+    doomed = (killed_after_two_layers, folder, method, tmp_path / "stopped")
+    assert exit_codes(doomed) == [-signal.SIGKILL]
+    assert_resumes(Job(folder, method), tmp_path, monkeypatch, {2})
 
 
 def test_an_interrupted_run_resumes(tmp_path, monkeypatch):

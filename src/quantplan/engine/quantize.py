@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
-import torch
 from torch import Tensor
 
 from quantplan.audit.residuals import Residual, find_residuals
@@ -15,7 +14,7 @@ from quantplan.engine.ranks import Ranks, joined_ranks
 from quantplan.engine.scheduler import Scheduler, holder
 from quantplan.errors import QuantplanError, some
 from quantplan.methods.base import Method
-from quantplan.model.loader import StreamedModel, stored_dtype
+from quantplan.model.loader import StreamedModel, compute_dtype
 from quantplan.model.twin import build_twin
 from quantplan.plan.definition import EffectivePlan
 from quantplan.progress import track
@@ -95,13 +94,6 @@ def quantize(
     return pa.Table.from_pylist([records[target.name] for target in targets], MODULES)
 
 
-def compute_dtype(weights: Weights, device: str) -> torch.dtype:
-    """The checkpoint's own type where the device multiplies it fast, and otherwise float32."""
-    dtype = stored_dtype(weights)
-    fast = device != "cpu" or (dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
-    return dtype if fast else torch.float32
-
-
 def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:
     if ranks.count > 1 and (method.prepares or method.refines):
         raise QuantplanError(
@@ -120,10 +112,12 @@ def _residuals(walk: Walk, targets: list[Target], trust_remote_code: bool) -> di
 
 
 def _check_fallbacks(records: list[Record]) -> None:
-    """A starved expert has a sound estimate; a solve that failed again and again does not."""
-    failed = [r["name"] for r in records if r["fallback"] in ("damping", "rounding")]
+    """A starved expert has a sound estimate; a failed solve, or one without inputs, does not."""
+    fell_back = (r for r in records if r["fallback"])
+    failed = [r["name"] for r in fell_back if r["fallback"] != "starved" or r["expert"] is None]
     if len(failed) > max(2, FALLBACK_SHARE * len(records)):
         raise QuantplanError(
             f"{len(failed)} of {len(records)} modules could not be solved as asked "
-            f"({some(failed)}). Raise calibration.samples or method.damping."
+            f"({some(failed)}). Raise calibration.samples or method.damping; or, if text never "
+            "reaches them, skip them with scheme.rules."
         )

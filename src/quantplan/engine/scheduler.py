@@ -41,11 +41,22 @@ class Scheduler:
         passes = [p for p in passes if p.at(name)]
         solver = Solver(method, self.ranks)
         finished = self.journal.has(name) or not targets
-        whole = not finished and bool(passes) and (method.prepares or method.refines)
-        streamed.fill(streamed.read(streamed.names(name, with_experts=whole)))
+        # The original stream needs the prepared float weights, which the journal does not hold.
+        edited = bool(passes and targets) and (not finished or method.follows_original)
+        prepares, refines = edited and method.prepares, edited and method.refines and not finished
+
+        streamed.fill(streamed.read(streamed.names(name, with_experts=prepares or refines)))
+        # A view keeps the layer's inputs alive, so it is made only for as long as it is used.
+        view = partial(self._view, name, targets, passes)
+        floats = self._prepare(view()) if prepares else {}
         if not finished:
-            self._solve(name, targets, passes, solver, whole)
-        if finished or (whole and method.refines):
+            if refines:
+                self._solve_and_refine(view(), solver)
+            else:
+                self._cross(name, targets, passes, solver, None, partial(self._flush, solver))
+            self.journal.add(solver.take(), floats)
+            self.journal.finish(name, solver.records)
+        if finished or refines:
             stored = self.journal.store(name)
             self._restore_floats(name, stored)
             self._cross(name, targets, passes, solver, stored)
@@ -55,13 +66,14 @@ class Scheduler:
         if not self.journal.has(target.name):
             solver = Solver(self.method, self.ranks)
             Dense(self.walk.model, [target], (), {}, solver, None).solve(target.name, passes)
-            self.journal.add(solver.take(), {})
+            self._flush(solver)
             self.journal.finish(target.name, solver.records)
 
-    def _solve(
-        self, name: str, targets: list[Target], passes: list[Pass], solver: Solver, whole: bool
-    ) -> None:
-        layer = Layer(
+    def _flush(self, solver: Solver) -> None:
+        self.journal.add(solver.take(), {})
+
+    def _view(self, name: str, targets: list[Target], passes: list[Pass]) -> Layer:
+        return Layer(
             name,
             self.walk.model.get_submodule(name),
             self.plan,
@@ -70,22 +82,16 @@ class Scheduler:
             self.walk.streamed.device,
             *([p.stop for p in passes if p.stop and p.original == flag] for flag in (False, True)),
         )
-        floats = self._prepare(layer) if whole and self.method.prepares else {}
-        if whole and self.method.refines:
-            # Refining changes the layer's output, so the real passes wait and copies go ahead.
-            scouts = [
-                self.walk.launch(partial(_call, layer, batch, original), batch, original)
-                for original, entries in ((False, layer.entries), (True, layer.original_entries))
-                for batch in range(len(entries))
-            ]
-            self._cross(name, targets, scouts, solver, None)
-            solver.codes = self.method.refine(layer, solver.take())
-        else:
-            self._cross(
-                name, targets, passes, solver, None, lambda: self.journal.add(solver.take(), {})
-            )
-        self.journal.add(solver.take(), floats)
-        self.journal.finish(name, solver.records)
+
+    def _solve_and_refine(self, layer: Layer, solver: Solver) -> None:
+        """Refining changes the layer's output, so the real passes wait and copies go ahead."""
+        scouts = [
+            self.walk.launch(partial(_call, layer, batch, original), batch, original)
+            for original, entries in ((False, layer.entries), (True, layer.original_entries))
+            for batch in range(len(entries))
+        ]
+        self._cross(layer.name, layer.targets, scouts, solver, None)
+        solver.codes = self.method.refine(layer, solver.take())
 
     def _cross(
         self,
@@ -170,4 +176,4 @@ def _in_order_of_use(targets: list[Target]) -> list[Target]:
 
 def _call(layer: Layer, batch: int, original: bool) -> None:
     args, kwargs = layer.inputs(batch, original)
-    layer.module.forward(*args, **kwargs)
+    layer.module(*args, **kwargs)

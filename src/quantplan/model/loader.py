@@ -24,6 +24,15 @@ def stored_dtype(weights: Weights) -> torch.dtype:
     return sizes.most_common(1)[0][0]
 
 
+def compute_dtype(weights: Weights, device: str) -> torch.dtype:
+    """The checkpoint's own type where the device multiplies it fast, and otherwise float32."""
+    dtype = stored_dtype(weights)
+    fast = device != "cpu" or (
+        dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
+    )
+    return dtype if fast else torch.float32
+
+
 class StreamedModel:
     """The real model on the meta device, with a way to fill any part of it from the checkpoint."""
 

@@ -1,0 +1,58 @@
+"""Quantization in processes of its own, to be killed or to act as ranks."""
+
+import multiprocessing
+import os
+import signal
+import socket
+
+from quantizing import Job
+
+from quantplan.engine import journal
+from quantplan.engine.solver import Solver
+
+
+def exit_codes(*calls):
+    """Run each (function, *arguments) at once. A server imports torch once for all tests."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["quantplan.engine.quantize"])
+    processes = [context.Process(target=f, args=args, daemon=True) for f, *args in calls]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(180)
+    return [process.exitcode for process in processes]
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed_after_two_layers(folder, method, work):
+    write = journal.write_codes
+
+    def write_or_die(path, *contents):
+        if (work / "scratch/layers/model.layers.1").exists():
+            path.write_bytes(b"half a file")
+            die()
+        write(path, *contents)
+
+    journal.write_codes = write_or_die
+    Job(folder, method).run(work)
+
+
+def two_ranks(folder, method, work, tokens, doomed=None):
+    """Exit codes of two gloo ranks on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    return exit_codes(
+        *((_rank, i, port, folder, method, work, tokens, i == doomed) for i in (0, 1))
+    )
+
+
+def _rank(index, port, folder, method, work, tokens, doomed):
+    os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    os.environ.update(TORCHELASTIC_RUN_ID="test", GLOO_SOCKET_IFNAME="lo")
+    if doomed:
+        Solver.solve = die
+    Job(folder, method).run(work, tokens)
