@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from measure import Cost, measure
 
 HERE = Path(__file__).resolve().parent
+FIGURES = "{kl:.4f} | {perplexity:.2f} | {seconds:.0f} | {cpu_seconds:.0f} | {peak_mib}"
 OURS = ("rtn", "gptq", "awq", "drift", "tuned")
 LLM_COMPRESSOR = ("torch==2.13.0", "llmcompressor==0.15.0")
 GPTQMODEL = ("torch==2.14.1", "torchvision==0.29.1", "gptqmodel==7.7.0", "optimum")
@@ -67,7 +68,8 @@ def run_ours(workspace: Path, out: Path) -> Cost:
     """The two stages are called directly, so that no cache can answer for them."""
     costs = [measure(["quantplan", "stage", name], workspace) for name in ("quantize", "export")]
     (workspace / "build/quantized").rename(out)
-    return Cost(round(sum(c.seconds for c in costs), 1), max(c.peak_mib for c in costs))
+    seconds, cpu_seconds, peaks = zip(*costs, strict=True)
+    return Cost(sum(seconds), sum(cpu_seconds), max(peaks))
 
 
 def run_peer(options: argparse.Namespace, tool: str, variant: str, bits: int, out: Path) -> Cost:
@@ -90,7 +92,8 @@ def main() -> None:
     workspace = work / "workspace"
     rows = [("quantplan", method) for method in OURS]
     rows += [(tool, variant) for tool, (*_, variants) in PEERS.items() for variant in variants]
-    print("| Bits | Tool | Method | KL | Perplexity | Seconds | Peak MiB |\n" + "|---" * 7 + "|")
+    print("| Bits | Tool | Method | KL | Perplexity | Seconds | CPU seconds | Peak MiB |")
+    print("|---" * 8 + "|")
     for bits in options.bits:
         for tool, variant in rows:
             if not any(fnmatch(f"{tool}/{variant}", pattern) for pattern in options.rows):
@@ -108,8 +111,7 @@ def main() -> None:
                 metrics = json.loads((work / "score.json").read_bytes())
                 kept.write_text(json.dumps(metrics | cost._asdict()))
             row = json.loads(kept.read_bytes())
-            figures = "{kl:.4f} | {perplexity:.2f} | {seconds:.0f} | {peak_mib}".format(**row)
-            print(f"| {bits} | {tool} | {variant} | {figures} |", flush=True)
+            print(f"| {bits} | {tool} | {variant} | {FIGURES.format(**row)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 class Cost(NamedTuple):
     seconds: float
+    cpu_seconds: float
     peak_mib: int
 
 
-def measure(command: list, folder: Path, **variables: str) -> Cost:
+def measure(command: list, folder: Path) -> Cost:
     """Run in `folder`, with output to its log.txt.
 
     A child inherits its parent's peak, so whatever calls this must not import torch.
@@ -21,9 +22,10 @@ def measure(command: list, folder: Path, **variables: str) -> Cost:
     path = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
     with (folder / "log.txt").open("a") as log:
         start = time.perf_counter()
-        environment = os.environ | {"PATH": path} | variables
+        environment = os.environ | {"PATH": path}
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise SystemExit(f"{' '.join(map(str, command))} failed; see {log.name}")
-    return Cost(round(time.perf_counter() - start, 1), usage.ru_maxrss // 1024)
+    seconds = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
+    return Cost(*(round(s, 1) for s in seconds), usage.ru_maxrss // 1024)
