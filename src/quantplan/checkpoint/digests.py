@@ -1,6 +1,7 @@
 """File hashes, remembered so that a large file is read once and not once per stage."""
 
 import hashlib
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -25,6 +26,7 @@ def digest(path: Path, kind: str = "sha256") -> str:
     note = Path(constants.HF_ASSETS_CACHE, "quantplan", "digests", identity.hexdigest())
     with suppress(OSError):
         return str(note.readlink())
+    sys.stderr.write(f"Hashing {path.name} ({size / 1e9:.2f} GB), once\n")
     value = _compute(path, kind, size)
     with suppress(OSError):  # a read-only cache only costs time
         note.parent.mkdir(parents=True, exist_ok=True)

@@ -28,6 +28,7 @@ class Snapshot:
     repo: str
     commit: str
     kind: str = "model"
+    offline: bool = False  # if so, only its cached files are known
 
     def cached(self, name: str) -> Path | None:
         path = hf.try_to_load_from_cache(self.repo, name, revision=self.commit, repo_type=self.kind)
@@ -57,8 +58,9 @@ def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snaps
 
     try:
         with _explained(repo, f"{repo} at revision {revision or 'main'}"):
-            commit = hf.resolve_revision(repo, revision=revision, repo_type=kind).resolved
-            tree = hf.list_repo_tree(repo, revision=commit, repo_type=kind, recursive=True)
+            api = hf.HfApi()
+            commit = api.resolve_revision(repo, revision=revision, repo_type=kind).resolved
+            tree = api.list_repo_tree(repo, revision=commit, repo_type=kind, recursive=True)
             return Snapshot(repo, commit, kind), {
                 file.path: _listed(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
                 for file in tree
@@ -78,7 +80,7 @@ def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snaps
         except errors.LocalEntryNotFoundError:
             raise unreachable from None
     logging.getLogger(__name__).warning("The Hub is out of reach; using the cached %s.", repo)
-    return Snapshot(repo, folder.name, kind), {
+    return Snapshot(repo, folder.name, kind, offline=True), {
         # The cache links each file to a blob that is named after its hash.
         path.relative_to(folder).as_posix(): _listed(
             path.stat().st_size, path.readlink().name if path.is_symlink() else None

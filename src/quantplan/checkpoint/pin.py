@@ -9,7 +9,6 @@ from typing import Any
 from quantplan.checkpoint import hub, layout
 from quantplan.checkpoint.digests import digest
 from quantplan.errors import QuantplanError, some
-from quantplan.progress import track
 
 
 def pin(source: str | Path, revision: str | None = None) -> dict[str, Any]:
@@ -19,7 +18,7 @@ def pin(source: str | Path, revision: str | None = None) -> dict[str, Any]:
         files = pinned["files"]
         with ThreadPoolExecutor(8) as pool:
             hashes = pool.map(digest, (Path(source).expanduser() / name for name in files))
-            for name, value in zip(files, track(hashes, "Hashing", len(files)), strict=True):
+            for name, value in zip(files, hashes, strict=True):
                 files[name]["hash"] = value
     return pinned
 
@@ -40,7 +39,8 @@ def describe(source: str | Path, revision: str | None = None) -> dict[str, Any]:
         return {"repo": None, "commit": None} | _select(str(source), listing, folder.joinpath)
     snapshot, listing = hub.resolve(str(source), revision)
     origin = {"repo": snapshot.repo, "commit": snapshot.commit}
-    return origin | _select(snapshot.repo, listing, snapshot.download)
+    name = f"With the Hub out of reach, the cached {source}" if snapshot.offline else str(source)
+    return origin | _select(name, listing, snapshot.download)
 
 
 def _select(source: str, listing: hub.Listing, fetch: Callable[[str], Path]) -> dict[str, Any]:
@@ -48,7 +48,7 @@ def _select(source: str, listing: hub.Listing, fetch: Callable[[str], Path]) -> 
         raise QuantplanError(f"{source} has no {layout.CONFIG}. Name a transformers checkpoint.")
     model_type = layout.read_object(fetch(layout.CONFIG)).get("model_type")
     if not isinstance(model_type, str):
-        raise QuantplanError(f"{layout.CONFIG} of {source} has no model_type. Add it.")
+        raise QuantplanError(f"{source} has no model_type in its {layout.CONFIG}. Add it.")
     index = layout.read_index(fetch(layout.INDEX)) if layout.INDEX in listing else {}
     weights = layout.weight_files(source, listing, set(index.values()))
     unindexed = sorted(

@@ -1,16 +1,21 @@
 """A checkpoint's tokenizer, and the special tokens that its model expects."""
 
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import torch
 from jinja2 import TemplateError
+from torch import Tensor
 from transformers import AutoTokenizer
 
 from quantplan.data.readers import Row
 from quantplan.errors import QuantplanError
 
-TEMPLATE_DATE = datetime(2025, 1, 1)  # some templates print today's, which would change the tokens
+# Some templates print today's date, which would give other tokens every day.
+TODAY = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
+TEMPLATE_DATE = datetime(2025, 1, 1)
 TWO_TURNS = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 
 
@@ -44,6 +49,10 @@ class Encoder:
             ) from None
         return [token for token in ids if token not in self.opening]
 
+    def open_windows(self, bodies: Tensor) -> Tensor:
+        """Put the opening before each row of [windows, tokens]."""
+        return torch.cat([bodies.new_tensor(self.opening).expand(len(bodies), -1), bodies], dim=1)
+
     def _ids(self, text: str) -> list[int]:
         return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
 
@@ -53,9 +62,10 @@ class Encoder:
                 "The data is a chat, but the model has no chat template. Give a text column, "
                 "or add chat_template.jinja to the model's folder."
             )
-        return self.tokenizer.apply_chat_template(
-            messages, tokenize=False, strftime_now=TEMPLATE_DATE.strftime
+        template = TODAY.sub(
+            lambda call: repr(TEMPLATE_DATE.strftime(call[2])), self.tokenizer.get_chat_template()
         )
+        return self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False)
 
     def _opening(self) -> list[int]:
         marked = self.tokenizer("a")["input_ids"]

@@ -14,11 +14,15 @@ from quantplan.checkpoint.weights import Weights
 from quantplan.data.encoder import Encoder
 from quantplan.data.request import HUB, SUFFIXES, Request
 from quantplan.errors import QuantplanError
-from quantplan.model.loader import load_whole
+from quantplan.model.loader import compute_dtype, load_whole
 from quantplan.progress import track
 
 MIN_CACHE_BYTES = 1 << 30
-MAX_BATCH = 128  # beyond this a larger batch is no faster, and its logits grow
+MAX_BATCH = 256  # beyond this a larger batch is no faster, and its logits grow
+# A window is packed from up to four passages. Sampled side by side, they take a quarter of the
+# steps, each of which reads all the weights, and a quarter of the attention.
+MAX_PASSAGES = 4
+PASSAGE_TOKENS = 128  # a window has one passage for each this many tokens, up to the limit
 
 
 def generate(
@@ -29,34 +33,38 @@ def generate(
     seed: int,
     device: torch.device,
     trust_remote_code: bool = False,
-) -> Tensor:
-    """Windows [samples, length] from the model's whole distribution, at temperature 1."""
-    model_bytes = sum(math.prod(e.shape) * e.dtype.itemsize for e in weights.entries.values())
+) -> tuple[Tensor, int]:
+    """Windows [samples, length] sampled at temperature 1, and the number of passages in them."""
+    dtype = compute_dtype(weights, device.type)
+    model_bytes = sum(math.prod(entry.shape) for entry in weights.entries.values()) * dtype.itemsize
     # The batch follows from the model and not from free memory, as it can change the rounding.
     cache_bytes = max(MIN_CACHE_BYTES, model_bytes // 4)
     _require_memory(model_bytes + cache_bytes, device, role)
-    model: Any = load_whole(weights, device, trust_remote_code=trust_remote_code)
-    config = model.config.get_text_config()
-    window_bytes = _cached_per_token(config) * request.length * model.dtype.itemsize
-    batch = max(1, min(MAX_BATCH, cache_bytes // window_bytes))
+    model: Any = load_whole(weights, device, dtype, trust_remote_code)
 
-    # A model with no BOS is prompted with the end of a document, which the window leaves out.
+    width = request.length - len(encoder.opening)
+    parts = min(MAX_PASSAGES, math.ceil(width / PASSAGE_TOKENS))
+    steps = math.ceil((width - (parts - 1) * len(encoder.separator)) / parts)
+    count = request.samples * parts
+    draws = torch.rand(count, steps, generator=torch.Generator().manual_seed(seed))
+    passage_bytes = _cached_per_token(model.config.get_text_config()) * steps * dtype.itemsize
+    batch = min(MAX_BATCH, max(1, cache_bytes // passage_bytes))
+    batches = draws.to(device).tensor_split(math.ceil(count / batch))
+
+    # A model with no BOS is prompted with the end of a document.
     prompt = torch.tensor(encoder.opening or encoder.separator, device=device)
-    steps = request.length - len(encoder.opening)
-    generator = torch.Generator().manual_seed(seed)
-    draws = torch.rand(request.samples, steps, generator=generator).to(device)
-    batches = draws.tensor_split(math.ceil(request.samples / batch))
     total = len(batches) * steps
     ticks = iter(track(range(total), f"Generating {role} text", total))
     next(ticks)
-    windows = [sample(model, prompt, part, encoder.opening, ticks) for part in batches]
-    return torch.cat(windows)[:, -request.length :].cpu().contiguous()
+    passages = torch.cat([sample(model, prompt, b, encoder.opening, ticks) for b in batches]).cpu()
+    ended = torch.cat([passages, torch.tensor(encoder.separator).expand(count, -1)], dim=1)
+    return encoder.open_windows(ended.view(request.samples, -1)[:, :width]), count
 
 
 def sample(
     model: Any, prompt: Tensor, draws: Tensor, banned: list[int], ticks: Iterator[int]
 ) -> Tensor:
-    """Continue `prompt` [P] by one token for each uniform draw [B, T]; returns [B, P + T].
+    """Continue `prompt` [P] by one token for each uniform draw [B, T]; returns those, [B, T].
 
     Stock `generate` drives the steps, since it knows every architecture's state. Its two costs
     are replaced: a random number for each vocabulary entry, and a copy of the cache at each step.
@@ -64,18 +72,17 @@ def sample(
 
     def choose(ids: Tensor, logits: Tensor) -> Tensor:
         step = ids.shape[1] - len(prompt)
-        if step == 0:
-            logits[:, banned] = -math.inf
-        cumulative = logits.softmax(-1).cumsum_(-1)
+        logits[:, banned] = -math.inf
+        cumulative = torch.softmax(logits, -1, out=logits).cumsum_(-1)
         if cumulative[:, -1].isnan().any():
             raise QuantplanError("The source model computes NaN. Use an undamaged copy of it.")
         point = draws[:, step, None] * cumulative[:, -1:]
-        token = torch.searchsorted(cumulative[:, :-1].contiguous(), point, right=True)
+        token = torch.searchsorted(cumulative, point, right=True).clamp_(max=logits.shape[1] - 1)
         next(ticks, None)
         return logits.zero_().scatter_(1, token, 1.0)  # which greedy decoding then picks
 
     def reserve(module: nn.Module, inputs: object, output: Any) -> None:
-        layers = getattr(output.get("past_key_values"), "layers", [])
+        layers = getattr(output.get("cache"), "layers", [])
         for index, layer in enumerate(layers):
             if type(layer) is DynamicLayer and layer.get_seq_length():
                 layers[index] = _ReservedLayer(layer, len(prompt) + draws.shape[1])
@@ -84,7 +91,8 @@ def sample(
     model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False)
     ids = prompt.repeat(len(draws), 1)
     with model.register_forward_hook(reserve):
-        return model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[choose])
+        ids = model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[choose])
+    return ids[:, len(prompt) :]
 
 
 class _ReservedLayer(DynamicLayer):

@@ -45,8 +45,8 @@ def make_tokens(
     if request.source == GENERATED:
         seed = random.getrandbits(63)
         device = torch.device(device)
-        windows = generate(weights, encoder, request, role, seed, device, trust_remote_code)
-        rows = {"total": len(windows), "used": len(windows), "blank": 0, "cut": 0, "dropped": 0}
+        windows, count = generate(weights, encoder, request, role, seed, device, trust_remote_code)
+        rows = {"total": count, "used": count, "blank": 0, "cut": 0, "dropped": 0}
         source = GENERATED
         record = {"column": None, "chat_template": False, "rows": rows, "tokens_cut": 0}
     else:

@@ -51,8 +51,7 @@ def pack(
     if request.seed is not None:
         chosen = sorted(random.sample(range(available), request.samples))
     positions = torch.tensor(chosen)[:, None] * width + torch.arange(width)
-    opening = torch.tensor(encoder.opening, dtype=torch.int64).expand(request.samples, -1)
-    windows = torch.cat([opening, torch.tensor(stream)[positions]], dim=1)
+    windows = encoder.open_windows(torch.tensor(stream)[positions])
     counts = _count(torch.tensor(sizes), positions, total, blank)
     return windows, {"column": column, "chat_template": chat} | counts
 

@@ -1,0 +1,80 @@
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from tiny import tiny_checkpoint, tiny_model, tiny_tokenizer
+from transformers import GenerationConfig
+
+from quantplan.checkpoint.weights import open_weights
+from quantplan.data import generated
+from quantplan.data.request import Request
+from quantplan.data.tokens import make_tokens
+from quantplan.errors import QuantplanError
+
+FAMILIES = [
+    "llama",
+    "gpt2",
+    "mistral",
+    "gemma3",
+    "gemma4_text",
+    "qwen3_next",
+    "jamba",
+    "deepseek_v3",
+]
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+@torch.no_grad()
+def test_each_token_is_its_draws_quantile_under_a_forward_with_no_cache(model_type):
+    model = tiny_model(model_type)
+    model.generation_config = GenerationConfig(eos_token_id=list(range(256)), repetition_penalty=9)
+    draws = torch.rand(3, 20, generator=torch.Generator().manual_seed(0))
+    tokens = generated.sample(model, torch.tensor([1]), draws, [], iter(()))
+    ids = torch.cat([torch.ones(3, 1, dtype=torch.int64), tokens[:, :-1]], dim=1)
+    probability = model(ids, use_cache=False).logits.double().softmax(-1)
+    upper = probability.cumsum(-1).gather(-1, tokens[..., None])[..., 0]
+    lower = upper - probability.gather(-1, tokens[..., None])[..., 0]
+    assert ((lower - 1e-5 <= draws) & (draws <= upper + 1e-5)).all()
+
+
+def test_the_cache_grows_in_place():
+    model, places = tiny_model(), []
+    model.register_forward_hook(lambda *call: places.append(call[2].cache.layers[0].keys))
+    generated.sample(model, torch.tensor([1]), torch.full((2, 6), 0.5), [], iter(()))
+    assert len({keys.data_ptr() for keys in places[1:]}) == 1
+
+
+def test_seed_and_role_decide_the_text_and_batching_does_not(weights, monkeypatch):
+    def windows(seed, role):
+        return make_tokens(weights, Request("generated", 3, 12, seed), role)[0]
+
+    state = torch.get_rng_state()
+    first = windows(0, "calibration")
+    assert torch.equal(torch.get_rng_state(), state)
+    assert first.shape == (3, 12)
+    assert not torch.equal(first, windows(1, "calibration"))
+    assert not torch.equal(first, windows(0, "evaluation"))
+    monkeypatch.setattr(generated, "MAX_BATCH", 2)
+    assert torch.equal(first, windows(0, "calibration"))
+
+
+def test_a_long_window_is_passages_after_a_single_bos(retokenized):
+    tokenizer = tiny_tokenizer()
+    tokenizer.chat_template = "{{ bos_token }}"
+    request = Request("generated", 8, 258, 0)
+    windows, record = make_tokens(retokenized(tokenizer), request, "calibration")
+    assert windows.shape == (8, 258)
+    assert (windows == 0).nonzero().tolist() == [[row, 0] for row in range(8)]
+    assert (windows == 1).all(0).nonzero().flatten().tolist() == [86, 172]
+    assert (record["source"], record["rows"]["used"], record["bos"]) == ("generated", 24, True)
+
+
+def test_a_model_that_does_not_fit_stops_before_a_weight_is_read(tmp_path, monkeypatch):
+    weights = open_weights(tiny_checkpoint(tmp_path))
+    (tmp_path / "model.safetensors").unlink()
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    with pytest.raises(
+        QuantplanError, match=r"whole model in memory.*calibration\.source to a file"
+    ):
+        make_tokens(weights, Request("generated", 1, 8, 0), "calibration")

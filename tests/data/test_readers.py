@@ -1,0 +1,121 @@
+"""Files as people save them give the clean file's rows, or a message that names the cause."""
+
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from quantplan.data import readers
+from quantplan.data.readers import read_rows
+from quantplan.data.request import Request, check_source, default_samples
+from quantplan.errors import QuantplanError
+
+ROWS = ['Café, "open"; late', "", "two\nlines\u2028joined", "007"]
+CHAT = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "hello"}]
+CSV = 'id,text\n1,"Café, ""open""; late"\n2,\n3,"two\nlines\u2028joined"\n4,007\n'
+JSONL = "".join(json.dumps({"text": row or None}, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def read(tmp_path, name, content, column=None):
+    (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return read_rows(tmp_path / name, column)
+
+
+SAVED = {
+    "clean": lambda text: text,
+    "byte-order mark": lambda text: "\ufeff" + text,
+    "windows line ends": lambda text: text.replace("\n", "\r\n"),
+    "old mac line ends": lambda text: text.replace("\n", "\r"),
+    "capitals": lambda text: text.replace("text", "Text "),
+    "no last line end": lambda text: text[:-1],
+}
+
+
+@pytest.mark.parametrize("way", SAVED)
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.csv", CSV), ("A.JSONL", JSONL)], ids=["csv", "jsonl"]
+)
+def test_rows_however_they_were_saved(tmp_path, way, name, content):
+    assert read(tmp_path, name, SAVED[way](content)) == ("text", ROWS)
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize("title", ["", "Exported text, by hand\n\n", "sep=;\n"])
+def test_separators_and_title_rows(tmp_path, separator, title):
+    with (tmp_path / "a.csv").open("w", encoding="utf-8", newline="") as file:
+        file.write(title)
+        csv.writer(file, delimiter=separator).writerows([("id", "text"), *enumerate(ROWS)])
+    assert read_rows(tmp_path / "a.csv") == ("text", ROWS)
+
+
+def test_a_long_csv_field(tmp_path):
+    assert read(tmp_path, "a.csv", "text\n" + "x" * 200_000) == ("text", ["x" * 200_000])
+
+
+def test_a_stream_is_its_text_in_pieces_that_end_with_a_line(tmp_path, monkeypatch):
+    saved = "\ufeff one\r\n\r\ntwo three\r\nfour"
+    assert read(tmp_path, "a.raw", saved) == (None, [" one\n\ntwo three\nfour"])
+    monkeypatch.setattr(readers, "PIECE", 8)
+    assert read(tmp_path, "a.txt", saved) == (None, [" one\n\ntwo three\n", "four"])
+
+
+def test_parquet_text_and_chat(tmp_path):
+    table = {
+        "TEXT": ["a", None],
+        "messages": [CHAT, []],
+        "other": [[CHAT[0] | {"name": None}], None],
+    }
+    pq.write_table(pa.table(table), path := tmp_path / "a.parquet")
+    assert read_rows(path) == ("messages", [CHAT, ""])
+    assert read_rows(path, "text") == ("text", ["a", ""])
+    assert read_rows(path, "other") == ("other", [CHAT[:1], ""])
+
+
+def test_chats_in_csv_and_in_sharegpt_form(tmp_path):
+    quoted = json.dumps(CHAT).replace('"', '""')
+    assert read(tmp_path, "a.csv", f'messages\n"{quoted}"\n') == ("messages", [CHAT])
+    turns = [{"from": "human", "value": "hi"}, {"from": "gpt", "value": "hello"}]
+    assert read(tmp_path, "a.jsonl", json.dumps({"conversations": turns}))[1] == [CHAT]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.txt", "café".encode("cp1252"), "not UTF-8 at byte 3"),
+        ("a.txt", "text".encode("utf-16"), "Save it as UTF-8"),
+        ("a.txt", "text".encode("utf-16-le"), "UTF-16"),
+        ("a.jsonl", '{"text": "a"}\n{"text": ', "line 2 is not a JSON object"),
+        ("a.jsonl", '[{"text": "a"}]', "line 1 is not a JSON object"),
+        ("a.jsonl", '{"text": "a"}\n\n{"body": "b"}', "line 3 has no column text; it has 'body'"),
+        ("a.jsonl", '{"text": 5}', "line 1: text is '5'"),
+        ("a.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "line 1: messages is"),
+        ("a.csv", "id,body\n1,a\n", "it has 'id', 'body'. Name one in calibration.column"),
+        ("a.csv", "text,Text\na,b\n", "more than one column"),
+        ("a.csv", "text\nfine\nnot, quoted\n", "line 3: 2 fields, where the header has 1"),
+        ("a.csv", 'text\n"never closed\nrow\n', "unexpected end of data"),
+        ("a.parquet", "text", "a.parquet is damaged or not Parquet"),
+    ],
+)
+def test_what_cannot_be_read_is_named(tmp_path, name, content, message):
+    with pytest.raises(QuantplanError, match=message):
+        read(tmp_path, name, content)
+
+
+def test_sources_are_checked_without_reading_them(tmp_path):
+    for name, content in {"a.TXT": "x", "empty.txt": "", "a.docx": "x"}.items():
+        (tmp_path / name).write_text(content)
+    assert check_source(str(tmp_path / "a.TXT")) == tmp_path / "a.TXT"
+    assert check_source("generated") is check_source("hf://datasets/a/b/c.parquet") is None
+    for name, message in {"b.txt": "no data file", "empty.txt": "empty", "a.docx": "kind"}.items():
+        with pytest.raises(QuantplanError, match=message):
+            check_source(str(tmp_path / name))
+    with pytest.raises(QuantplanError, match="samples to 1 or more"):
+        Request("generated", 0, 16)
+
+
+@pytest.mark.parametrize(("widest", "samples"), [(1536, 64), (14336, 448), (2049, 65)])
+def test_the_default_amount_follows_the_decoders_widest_input(widest, samples):
+    owners = {"region": ["decoder", "decoder", "outside"], "columns": [None, widest, 10**6]}
+    assert default_samples(pa.table(owners), 512) == samples
