@@ -33,7 +33,7 @@ def change_column(path, name, values):
 
 def test_the_page_is_offline_and_shows_this_run(four_bits, inputs, awkward):
     text = page(four_bits)
-    assert f"<b>{read_json(four_bits / 'reports/metrics.json')['kl']:.4g}</b>" in text
+    assert f"<b>{read_json(four_bits / 'reports/metrics.json')['kl']:.3g}</b>" in text
     assert "Quantized, and proved to load" in text and "also calibration text" in text
     assert "└─ down_proj [quantize]" in text and "All 39 tensors" in text
     assert re.findall(r'(?:src|href)="([^,]*)', text) == ["data:image/svg+xml;base64"] * 2

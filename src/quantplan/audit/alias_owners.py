@@ -45,8 +45,8 @@ def _rename(stored: str, renames: Renames) -> tuple[str, int | None]:
     if not hits:
         return stored, None
     match, name = max(hits, key=lambda hit: hit[0].end())
-    expert = match.groupdict().get("expert")
-    return name.replace(EXPERT, expert or "") + stored[match.end() :], expert and int(expert)  # type: ignore[return-value]
+    expert = match.groupdict().get("expert", "")
+    return name.replace(EXPERT, expert) + stored[match.end() :], int(expert) if expert else None
 
 
 def alias_owners(weights: Weights, definition: Definition) -> pa.Table:

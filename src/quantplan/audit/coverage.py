@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from quantplan.audit.declarations import Declarations, Row
 from quantplan.audit.names import collapse, indices, spans
@@ -51,55 +52,65 @@ def summarize_rules(
     ]
 
 
+def _fates(rows: Sequence[Row], targets: Sequence[Target]) -> dict[str, tuple[str, str]]:
+    """The region and the planned fate of each key. A quantized one's fate names its scheme."""
+    label = cache(scheme_label)
+    schemes: dict[str, str] = {}
+    for target in targets:
+        new = label(target.scheme)
+        for key in target.keys:
+            if new not in (known := schemes.setdefault(key, f"quantized {new}")):
+                schemes[key] = f"{known} and {new}"
+    fates: dict[str, tuple[str, str]] = {}
+    for row in rows:
+        if "tied" in row.conversion:
+            # It stands only for a key that no module holds in its own right: a second copy.
+            fates.setdefault(row.key, (row.region, "tied"))
+        else:
+            decoded = "decoded" in row.conversion and row.region != "unloaded"
+            fate = schemes.get(row.key) or ("transformed" if decoded else "kept")
+            fates[row.key] = row.region, fate
+    return fates
+
+
 def count_coverage(
     manifest: pa.Table, rows: Sequence[Row], declarations: Declarations, targets: Sequence[Target]
 ) -> dict[str, Any]:
     """Each key counts once, however many modules it feeds."""
-    label = cache(scheme_label)
-    schemes: dict[str, str] = {}
-    for target in targets:
-        for key in target.keys:
-            known, new = schemes.setdefault(key, label(target.scheme)), label(target.scheme)
-            if new not in known:
-                schemes[key] = f"{known} and {new}"
-    regions = {row.key: row.region for row in rows if "tied" not in row.conversion}
-    regions = {row.key: row.region for row in rows} | regions
-
-    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
-    alike = defaultdict(list)
+    fates, alike = _fates(rows, targets), defaultdict(list)
     columns = (manifest[name].to_pylist() for name in ("key", "dtype", "shape", "nbytes"))
     for key, dtype, shape, nbytes in zip(*columns, strict=True):
-        alike[
-            collapse(key), dtype, tuple(shape), nbytes, regions[key], schemes.get(key, "")
-        ].append(key)
+        alike[collapse(key), dtype, tuple(shape), nbytes, fates[key]].append(key)
+    counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     keys = defaultdict(list)
-    for (pattern, dtype, shape, nbytes, region, scheme), names in sorted(alike.items()):
-        fate = "quantized" if scheme else "kept"
-        counts[region][fate].update(tensors=len(names), bytes=nbytes * len(names))
+    for (pattern, dtype, shape, nbytes, (region, fate)), names in sorted(alike.items()):
+        counts[region][fate.split()[0]].update(tensors=len(names), bytes=nbytes * len(names))
         keys[pattern].append(
             {
                 "count": len(names),
                 "indices": _where(names),
                 "tensor": f"{dtype} {list(shape)}",
                 "region": region,
-                "fate": f"{fate} {scheme}".strip(),
+                "fate": fate,
             }
         )
+    decoded = (r for r in rows if fates[r.key][1] == "transformed" and r.rows and not r.is_scale)
 
     used = {declarations.of(row) for row in rows if row.region == "decoder"}
     leaves = (spec for spec in declarations.plan.module_plan.specs if not spec.container)
-    cells = [cell for fates in counts.values() for cell in fates.values()]
     return {
         "checked_against_model": not any(DECLARED in row.conversion for row in rows),
-        "tensors": sum(cell["tensors"] for cell in cells),
-        "bytes": sum(cell["bytes"] for cell in cells),
+        "tensors": len(manifest),
+        "bytes": pc.sum(manifest["nbytes"]).as_py(),
         "quantized_matrices": len(targets),
-        "quantized_bytes": sum(
-            f["quantized"]["bytes"] for f in counts.values() if "quantized" in f
-        ),
-        "regions": {r: {f: dict(cell) for f, cell in fates.items()} for r, fates in counts.items()},
+        "weights_to_decode": sum(row.rows * row.columns for row in decoded),
+        "regions": {r: {f: dict(cell) for f, cell in cells.items()} for r, cells in counts.items()},
         "conversions": dict(Counter(c for _, c in {(r.key, r.conversion) for r in rows} if c)),
         "tied": {row.tensor: row.key for row in rows if "tied" in row.conversion},
         "unused_declarations": [spec.template for spec in leaves if spec not in used],
         "keys": dict(keys),
     }
+
+
+def bytes_of(coverage: Mapping[str, Any], fate: str) -> int:
+    return sum(cells[fate]["bytes"] for cells in coverage["regions"].values() if fate in cells)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from quantplan.audit.coverage import FLOATS
+from quantplan.audit.coverage import FLOATS, bytes_of
 from quantplan.audit.names import collapse, size
 from quantplan.plan.definition import Config
 from quantplan.plan.module_plan import ModuleSpec
@@ -13,6 +13,7 @@ from quantplan.targets import Target
 DEGREES = (2, 4, 8, 16)
 FLOAT_BYTES = dict(FLOATS.values())
 LOW_SHARE = 0.5
+EXPERT_CHUNK_BYTES = 2**31  # about what the engine spends on the experts that it solves at once
 
 
 def _scale_bytes(target: Target) -> int:
@@ -24,7 +25,7 @@ def _scale_bytes(target: Target) -> int:
 
 
 def packed_bytes(target: Target) -> int:
-    """The size of a matrix as compressed-tensors. Other formats differ by a few percent."""
+    """The size of a matrix as compressed-tensors. Other formats are slightly larger."""
     bits = target.columns * target.scheme.bits
     row = -(-bits // 32) * 4 if target.scheme.grid == "int" else bits // 8
     extra = {"int": 16, "nvfp4": 4}.get(target.scheme.grid, 0)  # its shape, or its global scale
@@ -41,6 +42,11 @@ def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes:
             stacks[target.fused, target.columns] += target.rows
     # In float32: a second moment, its factor and a work copy; the matrix, its error and its codes.
     solver = max(12 * columns * (columns + rows) for (_, columns), rows in stacks.items())
+    routed = [t for t in targets if t.expert is not None]
+    experts = sum(
+        12 * t.columns * (t.columns + t.rows) for t in routed if t.layer == routed[0].layer
+    )
+    solver = max(solver, min(experts, EXPERT_CHUNK_BYTES))
     outside = sum(cell["bytes"] for cell in coverage["regions"].get("outside", {}).values())
     return outside + 2 * float_bytes * max(layers.values()) + solver
 
@@ -77,7 +83,9 @@ def dry_run(
 ) -> dict[str, Any]:
     weights = sum(target.rows * target.columns for target in targets)
     packed = sum(map(packed_bytes, targets))
-    output = coverage["bytes"] - coverage["quantized_bytes"] + packed
+    output = (
+        packed + bytes_of(coverage, "kept") + coverage["weights_to_decode"] * FLOAT_BYTES[dtype]
+    )
     codes = weights + sum(map(_scale_bytes, targets))  # a byte to a weight, until it is exported
     text = config.get("text_config") or config
     unlike = [target for target in targets if not target.expert]
@@ -117,11 +125,11 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
         f"Source           {size(coverage['bytes'])} in {coverage['tensors']:,} tensors, "
         "all accounted for",
         f"To quantize      {coverage['quantized_matrices']:,} matrices, "
-        f"{coverage['quantized_bytes'] / coverage['bytes']:.0%} of the bytes",
+        f"{bytes_of(coverage, 'quantized') / coverage['bytes']:.0%} of the bytes",
         f"Output size      {size(estimate['output_bytes'])}",
         f"Bits per weight  {estimate['bits_per_weight']:.2f} in those matrices, with their scales",
         f"Memory           about {size(estimate['memory_bytes'])} for weights and solver, "
-        "plus activations",
+        "plus activations and libraries",
         f"Disk             about {size(estimate['disk_bytes'])} for source, codes and output",
         f"Tensor parallel  {degrees}",
     ]

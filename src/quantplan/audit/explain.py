@@ -112,15 +112,16 @@ def _fate(row: Row, declarations: Declarations, targets: Mapping[str, Target] | 
     if row.region == "unloaded":
         return "kept byte for byte: the model never loads it"
     if targets and row.is_matrix and (target := targets.get(row.owner)):
-        fused = f"; served fused as {target.fused}" if target.fused != target.name else ""
-        return f"quantized, {scheme_label(target.scheme)}, written under {target.stored}{fused}"
+        fused = f", fused as {target.fused.rpartition('.')[2]}" if "+" in target.fused else ""
+        return f"quantized, {scheme_label(target.scheme)}{fused}, under {target.stored}"
+    kept = "decoded to floats" if "decoded" in row.conversion else "kept"
     if spec is None:
-        return "kept: it lies outside the decoder"
+        return f"{kept}: it lies outside the decoder"
     if not spec.candidate:
-        return "kept: the definition excludes it"
+        return f"{kept}: the definition excludes it"
     if not row.is_matrix:
-        return "kept: only its owner's matrix is quantized"
-    return "kept: a rule skips it" if targets else "to be quantized"
+        return f"{kept}: only its owner's matrix is quantized"
+    return f"{kept}: a rule skips it" if targets else "to be quantized"
 
 
 def explain(

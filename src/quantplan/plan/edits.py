@@ -59,7 +59,7 @@ def _added(base: Entry, new: Entry) -> Entry:
         return base
     if isinstance(base, tuple) and isinstance(new, tuple):
         return tuple({_name(leaf): leaf for leaf in base + new}.values())
-    items = [("", base)] if isinstance(base, tuple) else list(base.items())
+    items: list[tuple[str, Entry]] = [("", base)] if isinstance(base, tuple) else [*base.items()]
     after = len(items)
     for key, entry in [("", new)] if isinstance(new, tuple) else new.items():
         names = [_name(existing) for existing, _ in items]

@@ -40,7 +40,7 @@ def _validator() -> Draft7Validator:
 def _check(place: str, fields: Any) -> None:
     if isinstance(fields, dict):
         check_version(fields.get("format_version", FORMAT_VERSION), place)
-        known = list(_validator().schema["properties"])  # type: ignore[index]
+        known = list(_validator().schema["properties"])
         for key in fields:
             if key not in known:
                 near = difflib.get_close_matches(key, known, n=1, cutoff=0)

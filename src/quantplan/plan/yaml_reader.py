@@ -27,9 +27,11 @@ class _Reader:
         self.anchors: dict[str, tuple[Any, int]] = {}
         self.nodes = 0
 
+    def place(self, event: Any) -> str:
+        return f"{self.path}:{event.start_mark.line + 1}"
+
     def node(self, event: Any, depth: int = 0) -> Any:
-        place = f"{self.path}:{event.start_mark.line + 1}"
-        before = self.nodes
+        place, before = self.place(event), self.nodes
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
                 raise QuantplanError(f"{place}: *{event.anchor} has no finished anchor above it")
@@ -76,7 +78,7 @@ def read_documents(path: Path) -> list[tuple[str, Any]]:
             raise QuantplanError(f'{path}:{line}: a bare # starts a comment. Write "#" in quotes.')
         reader = _Reader(path, yaml.parse(text, yaml.CBaseLoader))
         documents = [
-            (f"{path}:{event.start_mark.line + 1}", reader.node(event))
+            (reader.place(event), reader.node(event))
             for event in reader.events
             if isinstance(event, yaml.NodeEvent)
         ]

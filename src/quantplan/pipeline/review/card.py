@@ -46,7 +46,7 @@ def repeat_command(provenance: dict[str, Any]) -> str:
     return " \\\n  ".join(["quantplan run", *map(shlex.quote, words)])
 
 
-def describe_scheme(scheme: dict[str, Any]) -> str:
+def _describe_scheme(scheme: dict[str, Any]) -> str:
     if scheme["grid"] != "int":
         return scheme["grid"]
     return f"{scheme['bits'] or 4}-bit {'symmetric' if scheme['symmetric'] else 'asymmetric'}"
@@ -81,7 +81,7 @@ def write_card(out: Path, provenance: dict[str, Any]) -> None:
     facts = [
         ("Source", source),
         ("Method", code(settings["method"]["name"])),
-        ("Weights", f"{describe_scheme(scheme)}, group size {code(scheme['group_size'])}"),
+        ("Weights", f"{_describe_scheme(scheme)}; config.json has the groups"),
         *(("Rule", code({k: v for k, v in r.items() if v is not None})) for r in scheme["rules"]),
         ("Format", f"{code(settings['format']['name'])}, for {code(rehearsal['loader'])}"),
         ("Calibration", code(describe_data(provenance["calibration"]))),

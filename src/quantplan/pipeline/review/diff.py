@@ -72,7 +72,8 @@ def _plan(a: Facts, b: Facts) -> Iterator[Change]:
     )
     if old != new:
         same = set(old) & set(new) if set(old) != set(new) else ()
-        yield "order", *(", then ".join(s for s in order if s not in same) for order in (old, new))  # type: ignore[misc]
+        before, after = (", then ".join(s for s in order if s not in same) for order in (old, new))
+        yield "order", before, after
 
 
 def _merged(indices: list[str]) -> str:

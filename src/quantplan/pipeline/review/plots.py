@@ -60,7 +60,7 @@ def error_map(modules: Sequence[Mapping[str, Any]]) -> str | None:
         axes.set_xlabel("layer")
         axes.spines[:].set_visible(False)
         axes.tick_params(length=0)
-        ticks = LogLocator(subs=(1, 3))
+        ticks = LogLocator(subs=(1, 3), numticks=20)
         bar = figure.colorbar(image, ticks=ticks, format="%g%%", aspect=25, pad=0.03)
         bar.ax.yaxis.set_minor_formatter(NullFormatter())
         bar.ax.spines[:].set_visible(False)
@@ -106,7 +106,11 @@ def plot_sweep(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
             if front:
                 axes.plot(*zip(*sorted(front), strict=True), color=color, linewidth=1)
         axes.set(xlabel="size (MB)", ylabel="KL divergence from the source")
+        if min(row["kl"] for row in rows) > 0:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 1.5, 2, 3, 5, 7), numticks=20))
+            axes.yaxis.set_major_formatter(PLAIN)
+            axes.yaxis.set_minor_formatter(NullFormatter())
         axes.set_title("Filled points are on the Pareto front", loc="left")
         axes.margins(0.15)
-        axes.set_ylim(bottom=0)
         figure.savefig(path, dpi=150, metadata={"Software": None})

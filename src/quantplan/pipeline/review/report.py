@@ -20,7 +20,7 @@ def write_report(root: Path) -> None:
     coverage = run.report("coverage")
     modules = read_table(root / paths.MODULES).to_pylist()
     ledger = read_table(root / paths.LEDGER).select(["fate", "reason"]).to_pylist()
-    schemes = {v["fate"] for variants in coverage["keys"].values() for v in variants} - {"kept"}
+    fates = {v["fate"] for variants in coverage["keys"].values() for v in variants}
 
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
@@ -32,7 +32,7 @@ def write_report(root: Path) -> None:
     environment.filters |= {"size": size, "count": "{:,}".format}
     page = environment.get_template("report.html").render(
         provenance=provenance,
-        schemes=sorted(scheme.removeprefix("quantized ") for scheme in schemes),
+        schemes=sorted(f.removeprefix("quantized ") for f in fates if f.startswith("quantized")),
         max_kl=run.params()["evaluation"].get("max_kl"),
         over_limit=run.over_limit(),
         loads=run.report("reload")["status"] == "passed",

@@ -32,7 +32,7 @@ def figures(run: Run) -> list[Figure]:
     return [
         Figure(
             "KL divergence",
-            f"{m['kl']:.4g}",
+            f"{m['kl']:.3g}",
             f"95% interval {m['kl_low']:.3g} to {m['kl_high']:.3g}",
         ),
         Figure("KL, 99th percentile", f"{m['kl_p99']:.3g}", f"of {m['tokens']:,} tokens"),

@@ -46,12 +46,13 @@ def sweep_rows(points: Sequence[Point]) -> list[dict[str, Any]]:
     for folder, overrides, error in points:
         run = Run(folder)
         label = " ".join(word for word in overrides if word not in common)
-        row = {"job": folder.name, "label": label, "overrides": overrides, "error": error}
+        row: dict[str, Any] = {"job": folder.name, "label": label, "overrides": overrides}
+        row["error"] = error
         # A point that failed only on the limit for KL still has figures worth seeing.
         if error is None or (run.params() and run.over_limit()):
             metrics = run.report("metrics")
             row |= {name: metrics[name] for name in METRICS}
-            row["group"] = groups.setdefault(run.yardstick(), len(groups))  # type: ignore[assignment]
+            row["group"] = groups.setdefault(run.yardstick(), len(groups))
         rows.append(row)
     passed = [row for row in rows if row["error"] is None]
     return [
