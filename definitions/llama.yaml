@@ -1,6 +1,12 @@
 # yaml-language-server: $schema=../src/quantplan/plan/definition.schema.json
-model_types: [llama, mistral, qwen2]
-shared_input_verified_model_types: [llama, mistral, qwen2]
+# Llama and Mistral, and the dense decoders that differ from them only in arithmetic.
+---
+model_types:
+  [llama, cwm, helium, internlm3, iquestcoder, ministral, ministral3, mistral, qwen2, seed_oss,
+   smollm3]
+shared_input_verified_model_types:
+  [llama, cwm, helium, internlm3, iquestcoder, ministral, ministral3, mistral, qwen2, seed_oss,
+   smollm3]
 pre_lm_head_norm_module: model.norm
 outside: [model.embed_tokens:embedding, lm_head:head]
 module_tree:
@@ -17,3 +23,84 @@ shared_input_verified_model_types: [qwen3]
 extends: llama
 add:
   self_attn: [q_norm:!, k_norm:!]
+---
+model_types: [mixtral]
+shared_input_verified_model_types: [mixtral]
+extends: llama
+dynamic_expert_index: [num_local_experts, num_experts]
+replace:
+  mlp:moe:
+    gate: gate:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [arcee]
+shared_input_verified_model_types: [arcee]
+extends: llama
+replace:
+  mlp: [up_proj:0:up, down_proj:1:down]
+---
+model_types: [mistral4]
+shared_input_verified_model_types: [mistral4]
+extends: deepseek_v3
+layer_modules_strict: true
+replace:
+  mlp:moe:
+    gate: gate:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [llama4_text]
+shared_input_verified_model_types: [llama4_text]
+extends: glm4_moe
+dynamic_expert_index: num_local_experts
+remove: [mlp]
+add:
+  post_attention_layernorm: []
+  feed_forward:moe:
+    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    router: router:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [mistral3]
+shared_input_verified_model_types: [mistral3]
+extends: mistral
+tree_from: text_config
+decoder_prefix: model.language_model.layers
+outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
+---
+# Kept: cross_attn.q_proj, cross_attn.k_proj, cross_attn.v_proj, cross_attn.o_proj, mlp.gate_proj,
+# mlp.up_proj, mlp.down_proj (it never ran on text).
+model_types: [mllama]
+shared_input_verified_model_types: [mllama]
+extends: llama
+decoder_prefix: model.language_model.layers
+layer_modules_strict: false
+replace:
+  mlp: [gate_proj:!, up_proj:!, down_proj:!]
+add:
+  cross_attn_attn_gate: cross_attn_attn_gate:!
+  cross_attn_mlp_gate: cross_attn_mlp_gate:!
+  cross_attn: [q_proj:!, k_proj:!, v_proj:!, o_proj:!, q_norm:!, k_norm:!]
+outside: [model.vision_model:subtree, model.multi_modal_projector]
+---
+model_types: [llama4]
+shared_input_verified_model_types: [llama4]
+extends: llama4_text
+decoder_prefix: language_model.model.layers
+outside: [vision_model:subtree, multi_modal_projector:subtree, language_model.lm_head:head]
+---
+model_types: [mistral_large4]
+shared_input_verified_model_types: [mistral_large4]
+extends: glm4_moe
+decoder_prefix: model.language_model.layers
+replace:
+  self_attn:
+    [q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, kv_b_proj:1:k:v, o_proj:2:o, kv_a_layernorm:!,
+     softmax_scaling:!, indexer.q_input_norm:!, indexer.wq_b:!, indexer.softmax_scaling:!,
+     indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!]
+outside:
+  [model.vision_tower:subtree, model.multi_modal_projector:subtree, model.language_model.rotary_emb]

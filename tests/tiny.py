@@ -41,11 +41,11 @@ CONFIGS = {
 }
 
 
-def tiny_model(model_type="llama", dtype=torch.float32, seed=0, **overrides):
+def tiny_model(model_type="llama", dtype=torch.float32, seed=0, variant=0, **overrides):
     """A random model whose norms and biases are random too, since ones and zeros hide faults."""
-    if model_type not in CONFIGS:
-        return random_model(tiny_config(model_type, **overrides), seed=seed, dtype=dtype)
-    config = tiny_config(model_type, **overrides)
+    config = tiny_config(model_type, variant, **overrides)
+    if variant or model_type not in CONFIGS:
+        return random_model(config, seed=seed, dtype=dtype)
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(seed)
         model = AutoModelForCausalLM.from_config(config, dtype=dtype)
@@ -54,29 +54,36 @@ def tiny_model(model_type="llama", dtype=torch.float32, seed=0, **overrides):
     return model.eval()
 
 
-def tiny_config(model_type, **overrides):
+def tiny_config(model_type, variant=0, **overrides):
     """Any type's twin, cut to the first layers that show every layout.
 
     `overrides` apply last, to the language model's part of the config.
     """
-    if model_type in CONFIGS:
+    if model_type in CONFIGS and not variant:
         return AutoConfig.for_model(model_type, **CONFIGS[model_type] | overrides)
-    config = twin_config(full_config(model_type))
+    config = twin_config(full_config(model_type, variant))
     fields = config.to_dict()
     text = next((v for k, v in fields.items() if k in TEXT_CONFIGS and v), fields)
-    _keep_layers(text, *_layers_needed(config))
+    if "num_hidden_layers" not in str(variants(model_type)[variant]):
+        _keep_layers(text, *_layers_needed(config))
     text.update(overrides)
     return type(config).from_dict(fields)
 
 
-def full_config(model_type):
+def full_config(model_type, variant=0):
     """The type's default config, with what `tiny.yaml` adds to it."""
-    return AutoConfig.for_model(model_type, **copy.deepcopy(_settings().get(model_type, {})))
+    return AutoConfig.for_model(model_type, **copy.deepcopy(variants(model_type)[variant]))
+
+
+def variants(model_type):
+    """Settings that between them show every module that the type can have."""
+    settings = _settings().get(model_type, {})
+    return settings if isinstance(settings, list) else [settings]
 
 
 @functools.cache
 def _settings():
-    return yaml.safe_load(Path(__file__).with_suffix(".yaml").read_text())
+    return yaml.load(Path(__file__).with_suffix(".yaml").read_text(), yaml.CSafeLoader)
 
 
 def _layers_needed(config):
@@ -90,7 +97,8 @@ def _layers_needed(config):
         for stack in stacks
         if len(stack) == total
     ]
-    columns += [v for k, v in fields.items() if k.endswith("_types") and len(v or ()) == total]
+    kinds = (v for k, v in fields.items() if k.endswith("_types") and isinstance(v, list))
+    columns += [column for column in kinds if len(column) == total]
     layouts = list(zip(*columns, strict=True))
     return total, max([2] + [layouts.index(layout) + 1 for layout in layouts])
 

@@ -26,7 +26,7 @@ QUERY_HEADS = ("num_attention_heads", "decoder_attention_heads", "attention_head
 QUERY_HEADS += ("n_heads", "num_heads", "num_decoder_attention_heads")
 WIDTH = re.compile(
     r"(?!.*(head|rotary|rope)).*(hidden_size|intermediate|embedding_size|_dim$|_rank$|width$).*"
-    r"|.*(latent|forward|output|input|codebook)_size|.*channels?|d_ff|dff|dim_ff|[nd]_inner"
+    r"|.*(latent|forward|output|input)_size|.*channels?|d_ff|dff|dim_ff|[nd]_inner"
 )
 LIMITS = {
     r".*(vocab_size|_vocab|num_embeddings).*": VOCABULARY,
@@ -36,10 +36,20 @@ LIMITS = {
     r"(sliding|attention|keep)_window(_size)?|window_size|local_attention|attention_chunk_size": 8,
     r"(mamba_)?chunk_size|.*(state_size|d_state)|heavily_compressed_attention|index_topk": 16,
     r"split_ngram_parts": 2,
+    r".*feature_layer": 0,
+    # Ranges of image and audio tokens, which must meet inside the vocabulary.
+    r"codebook_size": 16,
+    r"image_token_offset": 192,
+    r"audio_token_offset": 208,
     r"max_position_embeddings|max_seq_len|n_positions|position_embedding_size": 2048,
 }
 TOWER_DEPTH = re.compile(r"depth|.*(num|n)_(\w+_)?(layers?|blocks)|(encoder_|decoder_)?layers")
-TOKEN = re.compile(r".*_(id|ids|token_index|offset)")
+TOKEN = re.compile(r".*_(id|ids|token_index)")
+DERIVED = (
+    "attention_hidden_size",
+    "attention_head_dim",
+    "mamba_headdim",
+)  # the class works them out
 
 
 def build_twin(
@@ -104,7 +114,8 @@ def _attention(fields: dict[str, Any]) -> tuple[int, int]:
     size = hidden // heads
     if hidden <= HIDDEN_SIZE and hidden % 32 == 0:
         return heads, hidden
-    if "qk_rope_head_dim" in fields or fields.get("head_dim") not in (None, size):
+    rotary = any(re.search("rope|rotary|head_dim$", str(name)) for name in fields.keys() - DERIVED)
+    if not rotary or "qk_rope_head_dim" in fields or fields.get("head_dim") not in (None, size):
         return 2, HIDDEN_SIZE
     heads = next(n for n in count(2, 2) if n * size >= HIDDEN_SIZE and n * size % 32 == 0)
     return heads, heads * size
@@ -126,8 +137,10 @@ def _shrink(
     old = (parent or {}) | fields
     widths = _hidden_sizes(old) | widths
     heads = _attention(old)[0]
+    for name in DERIVED:
+        fields.pop(name, None)
     for name, value in fields.items():
-        if name == "id2label" or name == "label2id":
+        if not isinstance(name, str):
             continue
         if isinstance(value, dict):
             whole = "model_type" in value and _first(value, HIDDEN + QUERY_HEADS)
@@ -185,11 +198,16 @@ def _fit_state_space(fields: dict[str, Any], old: dict[str, Any]) -> None:
 
 def _keep_one_layer(fields: dict[str, Any]) -> None:
     """A tower is never run on text; it only has to be there."""
-    depths = {v for name, v in fields.items() if TOWER_DEPTH.fullmatch(name) and type(v) is int}
+    # Up to four may be stages, which other fields count as well.
+    depths = {
+        name: value
+        for name, value in fields.items()
+        if TOWER_DEPTH.fullmatch(str(name)) and type(value) is int and value > 4
+    }
     for name, value in fields.items():
-        if TOWER_DEPTH.fullmatch(name) and type(value) is int:
-            fields[name] = min(value, 1)
-        elif isinstance(value, list) and len(value) in depths and len(value) > 4:
+        if name in depths:
+            fields[name] = 1
+        elif isinstance(value, list) and len(value) in depths.values():
             fields[name] = value[:1]
     if "per_layer_config" in fields:
         fields["per_layer_config"] = None

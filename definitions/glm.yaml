@@ -1,0 +1,70 @@
+# yaml-language-server: $schema=../src/quantplan/plan/definition.schema.json
+# GLM.
+---
+model_types: [glm4_moe]
+shared_input_verified_model_types: [glm4_moe]
+extends: qwen2_moe
+dynamic_expert_index: [n_routed_experts, num_local_experts]
+replace:
+  mlp:moe:
+    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    gate: gate:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [glm]
+shared_input_verified_model_types: [glm]
+extends: llama
+replace:
+  mlp: [gate_up_proj:0:gate:up, down_proj:1:down]
+---
+model_types: [glm4]
+shared_input_verified_model_types: [glm4]
+extends: glm
+add:
+  self_attn: []
+  post_self_attn_layernorm: post_self_attn_layernorm:!:norm
+  mlp: []
+  post_mlp_layernorm: post_mlp_layernorm:!:norm
+---
+model_types: [glm4_moe_lite]
+shared_input_verified_model_types: [glm4_moe_lite]
+extends: deepseek_v3
+---
+model_types: [glm_moe_dsa]
+shared_input_verified_model_types: [glm_moe_dsa]
+extends: deepseek_v3
+add:
+  self_attn: [indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!]
+---
+model_types: [glm46v, glm4v, glm_ocr, glmga]
+shared_input_verified_model_types: [glm46v, glm4v, glm_ocr, glmga]
+extends: glm4
+decoder_prefix: model.language_model.layers
+outside: [model.visual:subtree]
+---
+model_types: [glm4v_moe]
+shared_input_verified_model_types: [glm4v_moe]
+extends: glm4_moe
+decoder_prefix: model.language_model.layers
+outside: [model.visual:subtree]
+---
+# Kept: self_attn.indexer.index_kpool_compress_gate (it holds a matrix but is no linear module).
+model_types: [glm5_next]
+shared_input_verified_model_types: [glm5_next]
+extends: glm4_moe
+decoder_prefix: model.language_model.layers
+replace:
+  self_attn:
+    [q_a_proj:0:q:in=y, kv_a_proj_with_mqa:0:k:v:in=y, q_proj:0:in=x, k_proj:0:in=x, v_proj:0:in=x,
+     forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
+     forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
+     b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!,
+     indexer.k_norm:!, indexer.weights_proj:!, indexer.index_kpool_compress_ape:!,
+     indexer.index_kpool_compress_gate:!, conv1d:!]
+add:
+  attn_hc: attn_hc:!
+  self_attn: []
+  ffn_hc: ffn_hc:!
+outside: [model.visual:subtree]

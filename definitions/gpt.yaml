@@ -1,0 +1,200 @@
+# yaml-language-server: $schema=../src/quantplan/plan/definition.schema.json
+# GPT-2 and the decoders of its time, and gpt-oss.
+---
+model_types: [gpt2, gpt_bigcode, gpt-sw3]
+pre_lm_head_norm_module: transformer.ln_f
+outside: [transformer.wte:embedding, transformer.wpe, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - ln_1: ln_1:!:norm
+    attn: [c_attn:0:q:k:v, c_proj:1:o]
+    ln_2: ln_2:!:norm
+    mlp: [c_fc:0:up, c_proj:1:down]
+---
+model_types: [codegen]
+extends: gpt2
+remove: [ln_2, transformer.wpe]
+replace:
+  attn: [qkv_proj:0:q:k:v, out_proj:1:o]
+  mlp: [fc_in:0:up, fc_out:1:down]
+---
+model_types: [openai-gpt]
+outside: [transformer.tokens_embed:embedding, transformer.positions_embed, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - attn: [c_attn:0:q:k:v, c_proj:1:o]
+    ln_1: ln_1:!:norm
+    mlp: [c_fc:0:up, c_proj:1:down]
+    ln_2: ln_2:!:norm
+---
+# Kept: ffn.experts.mlp (it holds a matrix but is no linear module).
+model_types: [dbrx]
+pre_lm_head_norm_module: transformer.norm_f
+outside: [transformer.wte:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - blocks
+  - "#"
+  - norm_attn_norm: [attn.Wqkv:0:q:k:v, attn.out_proj:1:o, norm_1:!, norm_2:!]
+    ffn: [router.layer:!, experts.mlp:!]
+---
+model_types: [gptj]
+shared_input_verified_model_types: [gptj]
+extends: gpt2
+remove: [ln_2, transformer.wpe]
+replace:
+  attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+  mlp: [fc_in:0:up, fc_out:1:down]
+---
+model_types: [mpt]
+pre_lm_head_norm_module: transformer.norm_f
+outside: [transformer.wte:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - blocks
+  - "#"
+  - norm_1: norm_1:!:norm
+    attn: [Wqkv:0:q:k:v, out_proj:1:o]
+    norm_2: norm_2:!:norm
+    ffn: [up_proj:0:up, down_proj:1:down]
+---
+model_types: [falcon]
+pre_lm_head_norm_module: transformer.ln_f
+outside: [transformer.word_embeddings:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attention: [query_key_value:0:q:k:v, dense:1:o]
+    mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
+---
+model_types: [ctrl]
+shared_input_verified_model_types: [ctrl]
+pre_lm_head_norm_module: transformer.layernorm
+outside: [transformer.w:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - layernorm1: layernorm1:!:norm
+    multi_head_attention: [Wq:0:q:in=x, Wk:0:k:in=x, Wv:0:v:in=x, dense:1:o]
+    layernorm2: layernorm2:!:norm
+    ffn.0: "0:0:up"
+    ffn.2: "2:0:down"
+---
+model_types: [gpt_neo]
+shared_input_verified_model_types: [gpt_neo]
+extends: gpt2
+replace:
+  attn:
+    [attention.q_proj:0:q:in=x, attention.k_proj:0:k:in=x, attention.v_proj:0:v:in=x,
+     attention.out_proj:1:o]
+---
+model_types: [gpt_neox]
+pre_lm_head_norm_module: gpt_neox.final_layer_norm
+outside: [gpt_neox.embed_in:embedding, lm_head:head]
+module_tree:
+  - gpt_neox
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    attention: [query_key_value:0:q:k:v, dense:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
+---
+model_types: [bloom]
+pre_lm_head_norm_module: transformer.ln_f
+outside:
+  [transformer.word_embeddings:embedding, transformer.word_embeddings_layernorm, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attention: [query_key_value:0:q:k:v, dense:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
+---
+model_types: [xglm]
+shared_input_verified_model_types: [xglm]
+extends: bart
+decoder_prefix: model.layers
+pre_lm_head_norm_module: model.layer_norm
+remove: [encoder_attn, encoder_attn_layer_norm, model.embed_positions, model.layernorm_embedding]
+---
+model_types: [biogpt]
+shared_input_verified_model_types: [biogpt]
+extends: bart
+decoder_prefix: biogpt.layers
+pre_lm_head_norm_module: biogpt.layer_norm
+remove: [encoder_attn, encoder_attn_layer_norm, biogpt.layernorm_embedding]
+outside: [output_projection:head]
+---
+model_types: [starcoder2]
+shared_input_verified_model_types: [starcoder2]
+extends: llama
+replace:
+  mlp: [c_fc:0:up, c_proj:1:down]
+---
+model_types: [opt]
+shared_input_verified_model_types: [opt]
+extends: bart
+pre_lm_head_norm_module: model.decoder.final_layer_norm
+remove: [encoder_attn, encoder_attn_layer_norm, model.decoder.layernorm_embedding]
+---
+model_types: [gpt_neox_japanese]
+extends: gpt_neox
+decoder_prefix: gpt_neox_japanese.layers
+add:
+  attention: [dense_bias:!]
+outside: [embed_out:head]
+---
+model_types: [persimmon]
+extends: phi3
+pre_lm_head_norm_module: model.final_layernorm
+replace:
+  self_attn: [query_key_value:0:q:k:v, dense:1:o, q_layernorm:!, k_layernorm:!]
+  mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
+---
+model_types: [stablelm]
+shared_input_verified_model_types: [stablelm]
+extends: llama
+---
+model_types: [cpmant]
+shared_input_verified_model_types: [cpmant]
+pre_lm_head_norm_module: cpmant.encoder.output_layernorm
+outside:
+  [cpmant.segment_embedding, cpmant.input_embedding:embedding, cpmant.position_bias, lm_head:head]
+module_tree:
+  - cpmant
+  - encoder
+  - layers
+  - "#"
+  - self_att:
+      [self_attention.project_q:0:q:in=x, self_attention.project_k:0:k:in=x,
+       self_attention.project_v:0:v:in=x, self_attention.attention_out:1:o,
+       layernorm_before_attention:!]
+    ffn:
+      [ffn.w_in.w_0:0:gate:in=x, ffn.w_in.w_1:0:up:in=x, ffn.w_out:1:down, layernorm_before_ffn:!]
+---
+model_types: [gpt_oss]
+shared_input_verified_model_types: [gpt_oss]
+extends: mixtral
+replace:
+  mlp:moe:
+    router: router:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+add:
+  self_attn: [sinks:!]
+---
+model_types: [fuyu]
+extends: persimmon
+tree_from: text_config
+decoder_prefix: model.language_model.layers
+outside: [model.vision_embed_tokens]

@@ -1,0 +1,87 @@
+"""The fields of a definition, from observations of one architecture."""
+
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from quantplan.audit.draft.observe import Observation
+from quantplan.audit.draft.roles import Layer, describe_layer
+from quantplan.audit.draft.tree import is_strict, layer_tree, merge
+from quantplan.model import experts
+from quantplan.model.shell import inside
+
+Fields = dict[str, Any]
+
+
+def definition_fields(observations: list[Observation]) -> tuple[Fields, list[str]]:
+    """A definition that stands alone and covers every observation, and what to review in it."""
+    stacks: dict[str, list[Layer]] = {}
+    for seen in observations:
+        for prefix in seen.prefixes:
+            stacks.setdefault(prefix, []).extend(
+                describe_layer(seen, n) for n in seen.layers(prefix)
+            )
+    layers = [layer for stack in stacks.values() for layer in stack]
+    trees = [[*prefix.split("."), "#", layer_tree(stack)] for prefix, stack in stacks.items()]
+    owners = merge(layers)
+    notes = [f"{path} is left unquantized: {o.doubt}." for path, o in owners.items() if o.doubt]
+
+    model_type, norm = observations[0].model.config.model_type, _final_norm(observations[0])
+    outside = dict.fromkeys(entry for seen in observations for entry in _outside(seen))
+    fields: Fields = {"model_types": [model_type]}
+    if "in=" in str(trees):
+        fields["shared_input_verified_model_types"] = [model_type]
+    if any("#" in path for path in owners):
+        counts = [name for seen in observations for name in _expert_fields(seen)]
+        if counts:
+            fields["dynamic_expert_index"] = list(dict.fromkeys(counts))
+        else:
+            notes.append("Set dynamic_expert_index to the config field that counts the experts.")
+    if not is_strict(layers):
+        fields["layer_modules_strict"] = False
+    if norm:
+        fields["pre_lm_head_norm_module"] = norm
+    fields["outside"] = [entry for entry in outside if entry != norm]
+    fields["module_tree"] = trees[0] if len(trees) == 1 else trees
+    return fields, notes
+
+
+def _final_norm(seen: Observation) -> str | None:
+    """The norm that runs between the last layer and the head."""
+    names = list(seen.calls)
+    last = max(i for i, name in enumerate(names) if any(inside(name, p) for p in seen.prefixes))
+    return next((name for name in reversed(names[last + 1 :]) if seen.is_norm(name)), None)
+
+
+def _outside(seen: Observation) -> list[str]:
+    model = seen.model
+    marks = {model.get_input_embeddings(): ":embedding", model.get_output_embeddings(): ":head"}
+    busy = {
+        ".".join(name.split(".")[:n]) for name in seen.calls for n in range(name.count(".") + 2)
+    }
+    entries = []
+    for key in model.state_dict():
+        if any(inside(key, prefix) for prefix in seen.prefixes):
+            continue
+        parts = key.split(".")
+        above = [".".join(parts[:n]) for n in range(1, len(parts))]
+        name = next((module for module in above if module not in busy), ".".join(parts[:-1]))
+        module = seen.modules[name]
+        if not any(child.state_dict() for child in module.children()):
+            entries.append(name + marks.get(module, ""))
+        else:  # a tower that text never enters, or a tensor that a parent holds itself
+            entries.append(key if name in busy else f"{name}:subtree")
+    return entries
+
+
+def _expert_fields(seen: Observation) -> list[str]:
+    """The config field that equals the number of experts, in each spelling that the class takes."""
+    inner = [m for n, m in seen.modules.items() if any(inside(n, p) for p in seen.prefixes)]
+    counts = [experts.expert_count(m) for m in inner if experts.is_experts(m)]
+    counts = counts or [len(list(seen.modules[name].children())) for name in seen.routed]
+    text: PreTrainedConfig = seen.model.config.get_text_config(decoder=True)
+    equal = [name for name, value in text.to_dict().items() if value == max(counts)]
+    names = [name for name in equal if "experts" in name] or equal
+    if len(names) > 1 and "experts" not in names[0]:
+        return []
+    return names[:1] + [alias for alias, name in text.attribute_map.items() if name in names[:1]]
