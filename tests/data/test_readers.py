@@ -50,6 +50,12 @@ def test_separators_and_title_rows(tmp_path, separator, title):
     assert read_rows(tmp_path / "a.csv") == ("text", ROWS)
 
 
+def test_typed_csv_files(tmp_path):
+    spaced = 'id, "text"\n1, "a, b"\n  \n2, c\n'
+    assert read(tmp_path, "a.csv", spaced) == ("text", ["a, b", "", "c"])
+    assert read(tmp_path, "a.csv", 'text\na, b\n"c; d"\n') == ("text", ["a, b", "c; d"])
+
+
 def test_a_long_csv_field(tmp_path):
     assert read(tmp_path, "a.csv", "text\n" + "x" * 200_000) == ("text", ["x" * 200_000])
 
@@ -93,7 +99,8 @@ def test_chats_in_csv_and_in_sharegpt_form(tmp_path):
         ("a.jsonl", '{"messages": [{"role": "user", "text": "a"}]}', "line 1: messages is"),
         ("a.csv", "id,body\n1,a\n", "it has 'id', 'body'. Name one in calibration.column"),
         ("a.csv", "text,Text\na,b\n", "more than one column"),
-        ("a.csv", "text\nfine\nnot, quoted\n", "line 3: 2 fields, where the header has 1"),
+        ("a.csv", "id,text\n1,a\n2,not, quoted\n", "line 3: 3 fields, where the header has 2"),
+        ("a.jsonl", '{"messages": [{"role": "usr", "content": "a"}]}', "has the role 'usr'"),
         ("a.csv", 'text\n"never closed\nrow\n', "unexpected end of data"),
         ("a.parquet", "text", "a.parquet is damaged or not Parquet"),
     ],

@@ -33,7 +33,7 @@ class Encoder:
             raise QuantplanError(
                 f"Cannot load a tokenizer from {folder}: {cause} {remedy}"
             ) from None
-        if not self.tokenizer.decode(self._ids("a"), skip_special_tokens=True):
+        if set(self._ids("a")) <= set(self.tokenizer.all_special_ids):
             raise QuantplanError(f"The tokenizer in {folder} has no vocabulary. {remedy}")
         self.opening = self._opening()
         end = self.tokenizer.eos_token_id

@@ -99,7 +99,7 @@ class _ReservedLayer(DynamicLayer):
     """A layer's keys and values [B, heads, T, D], growing inside room that is set aside once."""
 
     def __init__(self, layer: DynamicLayer, length: int) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__ = vars(layer).copy()
         self.room = [
             nn.functional.pad(held, (0, 0, 0, length - held.shape[-2]))
             for held in (layer.keys, layer.values)

@@ -19,7 +19,8 @@ Cells = tuple[str, Iterable[tuple[str, Any]]]  # a column's name, and each value
 
 CHAT_COLUMNS = ("messages", "conversations")
 COLUMNS = (*CHAT_COLUMNS, "text", "content")  # in order of preference
-ROLES = {"human": "user", "gpt": "assistant"}  # as ShareGPT files call them
+ROLES = ("system", "developer", "user", "assistant", "tool")
+ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 PIECE = 1 << 21  # characters; a tokenizer needs hundreds of bytes for each that it gets at once
 TITLE_LINES = 20  # how far down a CSV file's header may be
 
@@ -104,18 +105,25 @@ def _csv(path: Path, column: str | None) -> Cells:
         (above, separator)
         for above, line in enumerate(islice(lines, TITLE_LINES))
         for separator in ",;\t|"
-        if _matches(next(csv.reader([line], delimiter=separator)), column)
+        if _matches(next(csv.reader([line], delimiter=separator, skipinitialspace=True)), column)
     )
     above, separator = next(headers, (0, ","))
-    reader = csv.reader(lines[above:], delimiter=separator, strict=True)
+    first = lines[above] if lines else ""
+    reader = csv.reader(
+        lines[above:],
+        delimiter=separator if separator in first else "\0",  # a single column is never split
+        skipinitialspace=f"{separator} " in first,
+        strict=True,
+    )
     try:
         header = next(reader, [])
         name = _column(header, column, path.name)
         cells = []
         for fields in reader:
-            if any(fields) and len(fields) != len(header):
+            filled = "".join(fields).strip()
+            if filled and len(fields) != len(header):
                 raise csv.Error(f"{len(fields)} fields, where the header has {len(header)}")
-            value = fields[header.index(name)] if any(fields) else ""
+            value = fields[header.index(name)] if filled else ""
             cells.append((f"line {above + reader.line_num}", value))
     except csv.Error as error:
         raise QuantplanError(
@@ -142,12 +150,16 @@ def _row(value: Any, column: str, where: str) -> Row:
         return value
     try:
         messages = json.loads(value) if isinstance(value, str) else value
-        return [_message(message) for message in messages]
+        chat = [_message(message) for message in messages]
     except (ValueError, TypeError, KeyError, AttributeError):
         raise QuantplanError(
             f"{where}: {column} is {str(value)[:40]!r}. Give text, or for a chat a JSON list "
             'such as [{"role": "user", "content": "..."}].'
         ) from None
+    # Many templates pass over a role that they do not know, and its text would be lost.
+    if unknown := [message["role"] for message in chat if message["role"] not in ROLES]:
+        raise QuantplanError(f"{where} has the role {unknown[0]!r}. Use {', '.join(ROLES)}.")
+    return chat
 
 
 def _message(message: dict[str, Any]) -> dict[str, Any]:
@@ -156,4 +168,4 @@ def _message(message: dict[str, Any]) -> dict[str, Any]:
     role = _plain(fields.pop("from", None) or fields["role"])
     if not fields.keys() & {"content", "value", "tool_calls"}:
         raise KeyError("content")
-    return {"content": fields.pop("value", "")} | fields | {"role": ROLES.get(role, role)}
+    return {"content": fields.pop("value", "")} | fields | {"role": ROLE_ALIASES.get(role, role)}
