@@ -1,5 +1,6 @@
 """Quantize a checkpoint in one forward pass over the calibration tokens."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from quantplan.engine.ranks import Ranks, joined_ranks
 from quantplan.engine.scheduler import Scheduler, holder
 from quantplan.errors import QuantplanError, some
 from quantplan.methods.base import Method
+from quantplan.methods.rotated import RotatedModel
 from quantplan.model.loader import StreamedModel, compute_dtype
 from quantplan.model.twin import build_twin
 from quantplan.plan.definition import EffectivePlan
@@ -22,6 +24,7 @@ from quantplan.stream.walk import Walk, batched
 from quantplan.targets import Target
 
 BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+ROTATED = "0-rotated"  # sorts before any layer, so that a method's later change to a tensor wins
 FALLBACK_SHARE = 0.05
 """The share of modules whose solve may fall back before the run counts as failed."""
 
@@ -60,7 +63,9 @@ def quantize(
     `tokens` is [windows, length], and `budget` the bytes that waiting activations may take on the
     device. A second call with the same `scratch` goes on where the first was stopped.
     """
-    streamed = StreamedModel(weights, device, compute_dtype(weights, device), trust_remote_code)
+    options = (device, compute_dtype(weights, device), trust_remote_code)
+    rotated = RotatedModel(weights, plan, *options) if method.rotate else None
+    streamed = rotated or StreamedModel(weights, *options)
     by_layer: dict[str | None, list[Target]] = defaultdict(list)
     for target in targets:
         layer = None if target.layer is None else target.name.removesuffix(f".{target.path}")
@@ -74,6 +79,10 @@ def quantize(
         walk = Walk(streamed, scratch, budget, plan.decoder_prefixes, ranks.union)
         residuals = _residuals(walk, targets, trust_remote_code) if method.follows_original else {}
         scheduler = Scheduler(walk, method, plan.module_plan, shared, residuals, journal, ranks)
+        if rotated and not journal.has(ROTATED):
+            for floats in rotated.unquantized(targets):
+                journal.add({}, floats)
+            journal.finish(ROTATED, [])
         with walk.running():
             left = [name for name in (*by_layer, *(t.name for t in heads)) if not journal.has(name)]
             passes = walk.start(batches) if method.calibrated and left else []
@@ -91,6 +100,8 @@ def quantize(
         _check_fallbacks(list(records.values()))
         if ranks.index == 0:
             journal.publish(out)
+            if rotated:
+                (out / "config.json").write_text(json.dumps(rotated.config_changes()))
     return pa.Table.from_pylist([records[target.name] for target in targets], MODULES)
 
 

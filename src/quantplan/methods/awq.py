@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 
 from quantplan.methods.base import Method, Solution, require_finite
@@ -25,23 +24,25 @@ class Awq(Method):
     exponents: int = 10  # how many to try, evenly from 0 (no scaling) toward 1
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.require_between("exponents", 1, 100, int)
 
     def prepare(self, layer: Layer) -> None:
         rescale(layer, self._factors)
 
     def _factors(self, channels: Channels) -> Tensor:
-        """The power of each channel's size under which plain rounding hurts the outputs least."""
+        """The power of each channel's size under which rounding hurts the outputs least."""
         fold, w, statistics, scheme = channels
         h = estimate(statistics).h
-        size = fold.pool(h[0].diagonal()).sqrt()
+        d = h.diagonal(dim1=1, dim2=2)
+        size = fold.pool(d).sqrt()
         size /= size.log().mean().exp()
 
         def loss(factors: Tensor) -> float:
             spread = fold.spread(factors)[:, None]
             scaled = w * spread
             grid = make_grid(scheme, scaled)
-            _, errors = grid.round(scaled, grid.plain())
+            _, errors = grid.round(scaled, search_scales(scaled, d / spread.T**2, grid))
             return output_energy(errors / spread, h).sum().item()
 
         powers = (size ** (i / self.exponents) for i in range(self.exponents))
@@ -59,7 +60,7 @@ class Awq(Method):
         moment, h, _, fallback = estimate(statistics)
         w = as_columns(weight)
         grid = make_grid(scheme, w, amax)
-        scales = search_scales(w, torch.diagonal(h, dim1=1, dim2=2), grid)
+        scales = search_scales(w, h.diagonal(dim1=1, dim2=2), grid)
         levels, errors = grid.round(w, scales)
         error, energy = output_energy(errors, moment), output_energy(w, moment)
         return Solution(grid.encode(levels, scales), [0.0] * len(w), error, energy, fallback)

@@ -27,7 +27,7 @@ class Solution:
     fallback: list[str | None]  # [E]: starved, damping or rounding
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Method:
     """The fields of a subclass are its settings."""
 
@@ -36,6 +36,12 @@ class Method:
     follows_original: ClassVar[bool] = False  # needs the original model's activations as well
     prepares: ClassVar[bool] = False
     refines: ClassVar[bool] = False
+
+    rotate: bool = False  # quantize the model with its residual stream rotated
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rotate, bool):
+            raise QuantplanError(f"method.rotate is {self.rotate!r}; use true or false")
 
     def statistics(self, weight: Tensor) -> Statistics:
         """An empty record of the inputs that `weight` will receive."""

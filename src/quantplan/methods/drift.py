@@ -24,11 +24,13 @@ class Drift(Gptq):
 
     alpha: float = 0.5  # how much of the error in a module's input to correct
     beta: float = 0.5  # how much of the error in the residual stream
+    ridge: float = 10.0  # extra damping of the correction, in units of columns / tokens
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.require_between("alpha", 0, 1)
         self.require_between("beta", 0, 1)
+        self.require_between("ridge", 0, 1000)
 
     def statistics(self, weight: Tensor) -> Statistics:
         return DriftStatistics(weight, self.alpha, self.beta)
@@ -37,7 +39,7 @@ class Drift(Gptq):
         assert isinstance(statistics, DriftStatistics)
         cross = statistics.cross(w)
         require_finite(cross, "inputs")
-        return w + hessian.solve(cross)
+        return w + hessian.solve(cross, self.ridge * statistics.overfit())
 
 
 class DriftStatistics(Statistics):
@@ -79,6 +81,15 @@ class DriftStatistics(Statistics):
         part._with_outputs = self._with_outputs[stack, :, rows]
         part._with_inputs = None if self._with_inputs is None else self._with_inputs[stack]
         return part
+
+    def overfit(self) -> Tensor:
+        """Columns / tokens [E]: the share of pure noise that a fit would take for signal.
+
+        It is 0 for a tall matrix with no residual, whose correction is nearly all signal. Errors
+        in a residual, or in the wide output of a nonlinearity, are mostly beyond prediction.
+        """
+        noisy = self._with_outputs.flatten(1).any(1, keepdim=True)[..., None]
+        return self.mean(noisy * float(self._gram.shape[1])).flatten()
 
     def cross(self, w: Tensor) -> Tensor:
         """The mean [E, K, N], given the weight as columns."""

@@ -6,8 +6,7 @@ a trial with large factors decides. No architecture is assumed to be exact.
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -15,15 +14,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantplan.model import experts, linears
+from quantplan.methods.probe import Seen, matrix_of, norm_readers, template, tensors, watching
+from quantplan.model import experts
 from quantplan.stream.layer import Layer
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-3  # powers of two are exact but for float16's subnormals
-
-Seen = dict[str, list[Any]]
-"""By path and batch: a norm's output or a matrix's input [T, K], or what experts were asked."""
 
 
 @dataclass(frozen=True)
@@ -80,48 +77,17 @@ def _report(name: str) -> None:
     log.warning("Not rescaling the output of %s: that would change what the layer computes.", name)
 
 
-def _matrix(module: nn.Module) -> Tensor | None:
-    weight = getattr(module, "weight", None)
-    is_matrix = isinstance(weight, Tensor) and weight.ndim == 2
-    return linears.oriented(module, weight) if is_matrix else None  # type: ignore[arg-type]
-
-
 def _bias(module: nn.Module) -> list[Tensor]:
     return [bias for name, bias in module.named_parameters(recurse=False) if name == "bias"]
 
 
-def _template(layer: Layer, path: str) -> str:
-    """The same for the corresponding modules of all experts."""
-    return spec.template if (spec := layer.plan.find(path)) else path
-
-
-def _is_norm(layer: Layer, path: str, module: nn.Module) -> bool:
-    spec, weight = layer.plan.find(path), getattr(module, "weight", None)
-    return bool(spec and "norm" in spec.flags and weight is not None and weight.ndim == 1)
-
-
 def _observe(layer: Layer, tokens: int) -> Seen:
-    seen: Seen = defaultdict(list)
-
-    def note(path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        if experts.is_experts(module):
-            seen[path].append(experts.routing(module, args, kwargs))
-            return
-        x = output if _is_norm(layer, path, module) else next(_tensors([args, kwargs]), None)
-        if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
-            seen[path].append(x.reshape(-1, x.shape[-1]))
-
-    with ExitStack() as hooks:
-        for path, module in layer.module.named_modules():
-            reads = _matrix(module) is not None or experts.is_experts(module)
-            if reads or _is_norm(layer, path, module):
-                hook = partial(note, path)
-                hooks.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+    with watching(layer.module, layer.plan) as seen:
         for batch, entry in enumerate(layer.entries):
             _run(layer, batch)
             if (tokens := tokens - entry.input.shape[:2].numel()) <= 0:
                 break
-    return dict(seen)
+    return seen
 
 
 def _joined(batches: list[Tensor]) -> tuple[Tensor, None]:
@@ -131,18 +97,12 @@ def _joined(batches: list[Tensor]) -> tuple[Tensor, None]:
 def _norm_folds(layer: Layer, seen: Seen) -> Iterator[tuple[str, list[list[Fold]]]]:
     """Each norm that matrices read, as one that multiplies by its weight or by one more."""
     modules = dict(layer.module.named_modules())
-    norms = [path for path in seen if _is_norm(layer, path, modules[path])]
-    for path in norms:
-        norm = modules[path]
-        reading = {
-            _template(layer, other)
-            for other in seen.keys() - norms
-            if _comes_from(seen[other][0], seen[path][0])
-        }
+    for path, reading in norm_readers(layer.module, layer.plan, seen).items():
+        norm: Any = modules[path]
         readers = [
             matrix
             for other, module in modules.items()
-            if _template(layer, other) in reading
+            if template(layer.plan, other) in reading
             for matrix in _entry_matrices(module)
         ]
         if readers and all(matrix.shape[1] == len(norm.weight) for matrix in readers):
@@ -150,18 +110,9 @@ def _norm_folds(layer: Layer, seen: Seen) -> Iterator[tuple[str, list[list[Fold]
             yield path, [[replace(fold, offset=offset)] for offset in (0, 1)]
 
 
-def _comes_from(x: Tensor | experts.Routing, source: Tensor) -> bool:
-    """Whether x's largest row is a multiple of one in `source`, as routing leaves it."""
-    x = x.hidden if isinstance(x, experts.Routing) else x
-    if x.shape[1] != source.shape[1]:
-        return False
-    row = x[x.norm(dim=1).argmax()].float()
-    return bool(torch.cosine_similarity(source.float(), row[None]).max() > 1 - 1e-4)
-
-
 def _entry_matrices(module: nn.Module) -> list[Tensor]:
     if not experts.is_experts(module):
-        return [matrix] if (matrix := _matrix(module)) is not None else []
+        return [matrix] if (matrix := matrix_of(module)) is not None else []
     stacks = experts.expert_matrices(module)
     return [matrix for name in stacks if name != "down_proj" for matrix in stacks[name]]
 
@@ -187,14 +138,14 @@ def _projection_folds(layer: Layer, seen: Seen) -> Iterator[tuple[str, list[list
         channels = target.columns // repeats
         heads = max(1, channels // getattr(owner, "head_dim", channels)) if repeats > 1 else 1
         for path, module in owner.named_modules(prefix=parent):
-            matrix = _matrix(module)
+            matrix = matrix_of(module)
             if matrix is None or role not in layer.plan.roles(path) or len(matrix) < channels:
                 continue
             # In a fused projection, values and up come last.
             producer = [tensor[-channels:] for tensor in (matrix, *_bias(module))]
             inputs = partial(_joined, seen[target.path])
             fold = Fold(producer, [layer.matrix(target)], inputs, None, heads, repeats)
-            together[_template(layer, path)].append(fold)
+            together[template(layer.plan, path)].append(fold)
     return ((name, [folds]) for name, folds in together.items())
 
 
@@ -229,12 +180,4 @@ def _is_exact(layer: Layer, folds: list[Fold]) -> bool:
 def _run(layer: Layer, batch: int) -> list[Tensor]:
     """All that a call leaves for later layers, which may be keys and values among its arguments."""
     args, kwargs = layer.inputs(batch)
-    return list(_tensors([layer.module.forward(*args, **kwargs), args, kwargs]))
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _tensors(item)
+    return list(tensors([layer.module.forward(*args, **kwargs), args, kwargs]))

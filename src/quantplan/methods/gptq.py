@@ -27,6 +27,7 @@ class Gptq(Method):
     damping: float = 0.01
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.require_between("damping", 0, 1)
 
     def aim(self, w: Tensor, statistics: Statistics, hessian: Hessian) -> Tensor:
@@ -48,7 +49,7 @@ class Gptq(Method):
         grid = make_grid(scheme, v, amax)
         scales = search_scales(v, hessian.unsort(hessian.d), grid)
         levels, errors = round_columns(v, hessian, scales, grid)
-        error, energy = output_energy(errors, hessian.moment), output_energy(w, hessian.moment)
+        error, energy = (output_energy(m, hessian.estimate.moment) for m in (errors, w))
         codes = grid.encode(levels, scales)
         return Solution(codes, hessian.damping, error, energy, hessian.fallback)
 

@@ -23,10 +23,9 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class Hessian:
-    """H + λI = B diag(d) Bᵀ, with columns in solving order and H scaled by `unit`."""
+    """H + λI = B diag(d) Bᵀ, with columns in solving order."""
 
-    moment: Tensor  # [E, K, K] as measured, in the weight's own order
-    unit: Tensor  # [E, 1, 1]
+    estimate: Estimate  # in the weight's own order
     order: Tensor  # [E, K]
     b: Tensor  # [E, K, K], unit upper triangular
     d: Tensor  # [E, K]
@@ -40,11 +39,12 @@ class Hessian:
     def unsort(self, columns: Tensor) -> Tensor:
         return take(columns, self.order.argsort())
 
-    def solve(self, columns: Tensor) -> Tensor:
-        """(H + λI)⁻¹ times a measured mean [E, K, N], both in the weight's own order."""
-        solve = torch.linalg.solve_triangular
-        half = solve(self.b, self.sort(columns * self.unit), upper=True, unitriangular=True)
-        return self.unsort(solve(self.b.mT, half / self.d[..., None], upper=False))
+    def solve(self, mean: Tensor, ridge: Tensor) -> Tensor:
+        """(H + λI + ridge · I)⁻¹ times a measured mean [E, K, N]; zero where that has no factor."""
+        damping = ridge + ridge.new_tensor(self.damping)
+        m, sound = _cholesky(self.estimate.h, damping[:, None])
+        solved = torch.cholesky_solve(mean * self.estimate.unit, m)
+        return solved.where(sound[:, None, None], 0)
 
 
 def take(columns: Tensor, order: Tensor) -> Tensor:
@@ -55,7 +55,8 @@ def take(columns: Tensor, order: Tensor) -> Tensor:
 
 def factor(statistics: Statistics, damping: float) -> Hessian:
     """Factor each matrix's moment, raising its damping in bounded steps until that succeeds."""
-    moment, h, unit, fallback = estimate(statistics)
+    estimated = estimate(statistics)
+    h, fallback = estimated.h, list(estimated.fallback)
     # Cholesky in rising order of the diagonal is, reversed, the factorization in falling order.
     order = h.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
     rising = order.flip(1)
@@ -66,7 +67,7 @@ def factor(statistics: Statistics, damping: float) -> Hessian:
         m[index], dampings[index], fallback[index] = _retry(h[index], damping)
     m = m.flip(1, 2)
     root = m.diagonal(dim1=1, dim2=2).clone()
-    return Hessian(moment, unit, order, m.div_(root[:, None]), root**2, dampings, fallback)
+    return Hessian(estimated, order, m.div_(root[:, None]), root**2, dampings, fallback)
 
 
 def estimate(statistics: Statistics) -> Estimate:
@@ -98,7 +99,7 @@ def _typical(moment: Tensor) -> Tensor:
     return mean.clamp(min=torch.finfo(mean.dtype).tiny)[:, None, None]
 
 
-def _cholesky(h: Tensor, damping: float) -> tuple[Tensor, Tensor]:
+def _cholesky(h: Tensor, damping: Tensor | float) -> tuple[Tensor, Tensor]:
     """The lower factors of h + damping · I, and which of them can be trusted."""
     m = h.clone().mT  # the same matrix in LAPACK's own layout, so that it is factored in place
     diagonal = m.diagonal(dim1=-2, dim2=-1).add_(damping)

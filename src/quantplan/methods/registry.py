@@ -21,7 +21,5 @@ def make_method(name: str, **settings: Any) -> Method:
         raise QuantplanError(f"unknown method {name!r}; choose from {', '.join(METHODS)}")
     known = [field.name for field in fields(METHODS[name])]
     if unknown := sorted(settings.keys() - set(known)):
-        raise QuantplanError(
-            f"{name} has no setting {unknown[0]!r}; it has {', '.join(known) or 'none'}"
-        )
+        raise QuantplanError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}")
     return METHODS[name](**settings)

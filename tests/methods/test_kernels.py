@@ -1,0 +1,115 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
+
+from quantplan.methods import gptq
+from quantplan.methods.grids import Fp8Grid
+from quantplan.methods.kernels import choose, cpu, reference
+
+CPU = torch.device("cpu")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def assert_as_reference(kernels, w, x, scheme):
+    solutions = []
+    for used in (kernels, reference):
+        with mock.patch.object(gptq, "kernels_for", return_value=used):
+            solutions.append(solve(gptq.Gptq(), w, x, scheme))
+    ours, theirs = solutions
+    same_rows = (ours.codes.dequantize() == theirs.codes.dequantize()).all(-1)
+    assert same_rows.float().mean() > 0.95
+    assert output_error(ours, w, x) == pytest.approx(output_error(theirs, w, x), rel=0.02)
+
+
+def test_the_reference_rounds_as_torch_casts_to_fp8():
+    u = randn(5000) * 10 ** randn(5000, seed=1).mul(2)
+    expected = u.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    assert torch.equal(reference.nearest(u, torch.tensor(-448.0), Fp8Grid.spacing), expected)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_cpu_kernels_solve_as_the_reference_does(scheme):
+    assert_as_reference(cpu, weights(2, rows=300), inputs(), scheme)
+
+
+def test_cpu_kernels_are_chosen_and_ignore_the_thread_count():
+    assert choose.kernels_for(CPU) is cpu
+    v, steps = randn(2, 64, 700), randn(3, 2, 2, 700).abs() + 0.1
+    lows, b, spacing = torch.full_like(steps, -8), randn(2, 64, 64) / 8, reference.Spacing(15, 1, 0)
+    before, results = torch.get_num_threads(), []
+    for threads in (1, 2):
+        torch.set_num_threads(threads)
+        swept = cpu.sweep(v, v, b, steps[0], lows[0], (randn(2, 64) > 0).long(), spacing)
+        results.append([cpu.search(v, randn(2, 64).abs(), steps, lows, spacing), *swept])
+        assert torch.get_num_threads() == threads
+    torch.set_num_threads(before)
+    assert all(map(torch.equal, *results))
+
+
+@pytest.mark.parametrize("broken", ["search", "sweep"])
+def test_a_wrong_kernel_is_noticed_and_not_used(monkeypatch, caplog, broken):
+    wrong = {
+        "search": lambda v, d, *rest: reference.search(v, d.flip(1), *rest),
+        "sweep": lambda t, v, b, *rest: reference.sweep(t, v, b * 0, *rest),
+    }
+    kernels = SimpleNamespace(**vars(reference) | {broken: wrong[broken]})
+    monkeypatch.setattr(choose, "import_module", lambda _: kernels)
+    assert choose.kernels_for.__wrapped__(CPU) is reference
+    assert "wrong on cpu" in caplog.text
+
+
+def check_interpreted():
+    from quantplan.methods.kernels import cuda
+
+    assert choose.agrees(cuda, CPU)
+    for name in ("int4-signed", "fp8"):
+        assert_as_reference(cuda, weights(1, 30, 32), inputs(200, 32), SCHEMES[name])
+
+
+def test_triton_kernels_solve_as_the_reference_does_in_the_interpreter():
+    """In a process of its own, since Triton picks its mode when it is imported."""
+    pytest.importorskip("triton")
+    subprocess.run(
+        [sys.executable, "-c", "import methods.test_kernels as t; t.check_interpreted()"],
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        cwd=Path(__file__).parents[1],
+        check=True,
+    )
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_triton_kernels_compile(monkeypatch, tmp_path, capability):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    from quantplan.methods.kernels import cuda as kernels
+
+    types = dict.fromkeys(["candidates", "groups", "width", "rows", "block"], "i32")
+    types |= dict.fromkeys(reference.Spacing._fields, "fp32") | {"group": "*i64"}
+    types |= dict.fromkeys(kernels.SEARCH_TILE, "constexpr")
+    sweep_tile = {"COLUMNS": gptq.BLOCK["cuda"], "ROWS": kernels.SWEEP_ROWS}
+    for kernel, tile in (
+        (kernels.search_kernel, kernels.SEARCH_TILE),
+        (kernels.sweep_kernel, sweep_tile),
+    ):
+        source = ASTSource(kernel, {n: types.get(n, "*fp32") for n in kernel.arg_names}, tile)
+        compiled = triton.compile(source, GPUTarget("cuda", capability, 32), kernels.OPTIONS)
+        assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+
+
+@needs_gpu
+@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+def test_triton_kernels_solve_as_the_reference_does_on_a_gpu(scheme):
+    w, x = weights(2, rows=300).cuda(), inputs().cuda()
+    kernels = choose.kernels_for(w.device)
+    assert kernels is not reference
+    assert_as_reference(kernels, w, x, scheme)
