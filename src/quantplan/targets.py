@@ -1,6 +1,6 @@
 """What is to be quantized, and onto which grid: decided once, then shared by every stage."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields
 
 import pyarrow as pa
 
@@ -40,7 +40,7 @@ class Target:
 
 def targets_table(targets: list[Target]) -> pa.Table:
     return pa.Table.from_pylist(
-        [{k: v for k, v in vars(t).items() if k != "scheme"} | asdict(t.scheme) for t in targets]
+        [{k: v for k, v in vars(t).items() if k != "scheme"} | vars(t.scheme) for t in targets]
     )
 
 
