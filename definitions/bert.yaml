@@ -19,8 +19,7 @@ module_tree:
     intermediate: [dense:0:up]
     output: [dense:0:down, LayerNorm:!]
 ---
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
+# Cross-attention never runs on text alone, and is kept.
 model_types: [bart, blenderbot-small, mvp, plbart]
 shared_input_verified_model_types: [bart, blenderbot-small, mvp, plbart]
 outside:
@@ -54,27 +53,6 @@ module_tree:
     mlp_norm: mlp_norm:!:norm
     mlp: [Wi:0:gate:up, Wo:1:down]
 ---
-model_types: [xlm]
-layer_modules_strict: false
-pre_lm_head_norm_module: transformer.layer_norm2.1
-outside:
-  [transformer.position_embeddings, transformer.embeddings:embedding, transformer.layer_norm_emb,
-   transformer.layer_norm1.0, transformer.layer_norm1.1, transformer.layer_norm2.0,
-   pred_layer.proj:head]
-module_tree:
-  - - transformer
-    - attentions
-    - "#"
-    - q_lin: q_lin:0:q
-      k_lin: k_lin:0:k
-      v_lin: v_lin:0:v
-      out_lin: out_lin:0:o
-  - - transformer
-    - ffns
-    - "#"
-    - lin1: lin1:0:up
-      lin2: lin2:0:down
----
 model_types: [xlnet]
 outside: [transformer.mask_emb, transformer.word_embedding:embedding, lm_loss:head]
 module_tree:
@@ -101,7 +79,8 @@ model_types: [git]
 shared_input_verified_model_types: [git]
 outside:
   [git.embeddings.word_embeddings:embedding, git.embeddings.position_embeddings,
-   git.embeddings.LayerNorm, git.image_encoder:subtree, git.visual_projection:subtree, output:head]
+   git.embeddings.LayerNorm, git.image_encoder:subtree, git.visual_projection:subtree,
+   git.img_temporal_embedding, output:head]
 module_tree:
   - git
   - encoder
@@ -136,14 +115,22 @@ outside: [bert.pooler]
 ---
 model_types: [ernie]
 shared_input_verified_model_types: [ernie]
-extends: bert
-decoder_prefix: ernie.encoder.layer
-remove:
-  [bert.embeddings.position_embeddings, bert.embeddings.token_type_embeddings,
-   bert.embeddings.LayerNorm]
+pre_lm_head_norm_module: cls.predictions.transform.LayerNorm
 outside:
   [ernie.embeddings.word_embeddings:embedding, ernie.embeddings.position_embeddings,
-   ernie.embeddings.token_type_embeddings, ernie.embeddings.LayerNorm]
+   ernie.embeddings.token_type_embeddings, ernie.embeddings.LayerNorm,
+   ernie.embeddings.task_type_embeddings, cls.predictions.bias, cls.predictions.transform.dense,
+   cls.predictions.decoder:head]
+module_tree:
+  - ernie
+  - encoder
+  - layer
+  - "#"
+  - attention:
+      [self.query:0:q:in=x, self.key:0:k:in=x, self.value:0:v:in=x, output.dense:1:o,
+       output.LayerNorm:!]
+    intermediate: [dense:0:up]
+    output: [dense:0:down, LayerNorm:!]
 ---
 model_types: [camembert, roberta, xlm-roberta]
 shared_input_verified_model_types: [camembert, roberta, xlm-roberta]
@@ -201,27 +188,41 @@ module_tree:
 ---
 model_types: [roc_bert]
 shared_input_verified_model_types: [roc_bert]
-extends: bert
-decoder_prefix: roc_bert.encoder.layer
-remove:
-  [bert.embeddings.position_embeddings, bert.embeddings.token_type_embeddings,
-   bert.embeddings.LayerNorm]
+pre_lm_head_norm_module: cls.predictions.transform.LayerNorm
 outside:
   [roc_bert.embeddings.word_embeddings:embedding, roc_bert.embeddings.pronunciation_embed,
    roc_bert.embeddings.shape_embed, roc_bert.embeddings.position_embeddings,
    roc_bert.embeddings.token_type_embeddings, roc_bert.embeddings.map_inputs_layer,
-   roc_bert.embeddings.LayerNorm]
+   roc_bert.embeddings.LayerNorm, cls.predictions.bias, cls.predictions.transform.dense,
+   cls.predictions.decoder:head]
+module_tree:
+  - roc_bert
+  - encoder
+  - layer
+  - "#"
+  - attention:
+      [self.query:0:q:in=x, self.key:0:k:in=x, self.value:0:v:in=x, output.dense:1:o,
+       output.LayerNorm:!]
+    intermediate: [dense:0:up]
+    output: [dense:0:down, LayerNorm:!]
 ---
 model_types: [roformer]
 shared_input_verified_model_types: [roformer]
-extends: bert
-decoder_prefix: roformer.encoder.layer
-remove:
-  [bert.embeddings.position_embeddings, bert.embeddings.token_type_embeddings,
-   bert.embeddings.LayerNorm]
+pre_lm_head_norm_module: cls.predictions.transform.LayerNorm
 outside:
   [roformer.embeddings.word_embeddings:embedding, roformer.embeddings.token_type_embeddings,
-   roformer.embeddings.LayerNorm, roformer.encoder.embed_positions]
+   roformer.embeddings.LayerNorm, roformer.embeddings_project, roformer.encoder.embed_positions,
+   cls.predictions.bias, cls.predictions.transform.dense, cls.predictions.decoder:head]
+module_tree:
+  - roformer
+  - encoder
+  - layer
+  - "#"
+  - attention:
+      [self.query:0:q:in=x, self.key:0:k:in=x, self.value:0:v:in=x, output.dense:1:o,
+       output.LayerNorm:!]
+    intermediate: [dense:0:up]
+    output: [dense:0:down, LayerNorm:!]
 ---
 model_types: [data2vec-text]
 shared_input_verified_model_types: [data2vec-text]
@@ -291,78 +292,91 @@ module_tree:
   - layers
   - "#"
   - attention:
-      [self_attention.query:0:in=x, self_attention.key:0:in=x, self_attention.query_key:0,
+      [self_attention.query:0:in=x, self_attention.key:0:in=x, self_attention.query_key:0:in=x,
        self_attention.value:0:in=x, output.dense:1, layer_norm:!]
     feed_forward: [dense.dense:0:up, output.dense:1:down, layer_norm:!]
 ---
-model_types: [xmod]
-shared_input_verified_model_types: [xmod]
-pre_lm_head_norm_module: lm_head.layer_norm
-outside:
-  [roberta.embeddings.word_embeddings:embedding, roberta.embeddings.token_type_embeddings,
-   roberta.embeddings.LayerNorm, roberta.embeddings.position_embeddings, lm_head.bias,
-   lm_head.dense, lm_head.decoder:head]
-module_tree:
-  - roberta
-  - encoder
-  - layer
-  - "#"
-  - attention:
-      [self.query:0:q:in=x, self.key:0:k:in=x, self.value:0:v:in=x, output.dense:1:o,
-       output.LayerNorm:!]
-    intermediate: [dense:0:up]
-    output:
-      [dense:0:down, adapter_modules.en_XX.dense1:1:up, adapter_modules.en_XX.dense2:2:down,
-       LayerNorm:!]
----
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
 model_types: [bigbird_pegasus]
 shared_input_verified_model_types: [bigbird_pegasus]
-extends: bart
 pre_lm_head_norm_module: model.decoder.layernorm_embedding
-remove: [model.decoder.layernorm_embedding]
+outside: [model.decoder.embed_tokens:embedding, model.decoder.embed_positions, lm_head:head]
+module_tree:
+  - model
+  - decoder
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
+    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
+    encoder_attn_layer_norm: encoder_attn_layer_norm:!
 ---
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
 model_types: [blenderbot, pegasus]
 shared_input_verified_model_types: [blenderbot, pegasus]
-extends: bart
 pre_lm_head_norm_module: model.decoder.layer_norm
-remove: [model.decoder.layernorm_embedding]
+outside: [model.decoder.embed_tokens:embedding, model.decoder.embed_positions, lm_head:head]
+module_tree:
+  - model
+  - decoder
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
+    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
+    encoder_attn_layer_norm: encoder_attn_layer_norm:!
 ---
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
 model_types: [marian]
 shared_input_verified_model_types: [marian]
 extends: bart
 remove: [model.decoder.layernorm_embedding]
 ---
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
 model_types: [mbart]
 shared_input_verified_model_types: [mbart]
-extends: bart
 pre_lm_head_norm_module: model.decoder.layer_norm
+outside:
+  [model.decoder.embed_tokens:embedding, model.decoder.embed_positions,
+   model.decoder.layernorm_embedding, lm_head:head]
+module_tree:
+  - model
+  - decoder
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
+    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
+    encoder_attn_layer_norm: encoder_attn_layer_norm:!
 ---
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
 model_types: [trocr]
 shared_input_verified_model_types: [trocr]
 extends: bart
 outside: [output_projection:head]
 ---
-# Kept: encoder_attn.k_proj, encoder_attn.v_proj, encoder_attn.q_proj, encoder_attn.out_proj (it
-# never ran on text).
 model_types: [whisper]
 shared_input_verified_model_types: [whisper]
-extends: bart
 pre_lm_head_norm_module: model.decoder.layer_norm
-remove: [model.decoder.layernorm_embedding]
-outside: [proj_out:head]
+outside: [model.decoder.embed_tokens:embedding, model.decoder.embed_positions, proj_out:head]
+module_tree:
+  - model
+  - decoder
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
+    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
+    encoder_attn_layer_norm: encoder_attn_layer_norm:!
 ---
-# Kept: cross_attn.key_proj, cross_attn.value_proj, cross_attn.query_proj, cross_attn.out_proj (it
-# never ran on text).
+# Cross-attention never runs on text alone, and is kept.
 model_types: [prophetnet]
 shared_input_verified_model_types: [prophetnet]
 outside:

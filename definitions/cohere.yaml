@@ -1,16 +1,24 @@
 # yaml-language-server: $schema=../src/quantplan/plan/definition.schema.json
 # Cohere's Command and Aya.
 ---
-model_types: [cohere, cohere2, cohere_compass_text]
-shared_input_verified_model_types: [cohere, cohere2, cohere_compass_text]
+model_types: [cohere2, cohere_compass_text]
+shared_input_verified_model_types: [cohere2, cohere_compass_text]
 extends: llama
 remove: [post_attention_layernorm]
 ---
+model_types: [cohere]
+shared_input_verified_model_types: [cohere]
+extends: cohere2
+add:
+  self_attn: [q_norm:!, k_norm:!]
+---
 model_types: [cohere2_moe]
 shared_input_verified_model_types: [cohere2_moe]
-extends: mixtral
+extends: glm4_moe
 dynamic_expert_index: num_experts
 remove: [post_attention_layernorm]
+replace:
+  self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
 ---
 model_types: [aya_vision, cohere2_vision]
 shared_input_verified_model_types: [aya_vision, cohere2_vision]

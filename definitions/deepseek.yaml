@@ -6,34 +6,35 @@ shared_input_verified_model_types: [deepseek_v3]
 extends: glm4_moe
 replace:
   self_attn:
-    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
-     q_a_layernorm:!, kv_a_layernorm:!]
+    [q_a_proj:0:q:in=x, q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q,
+     kv_b_proj:1:k:v, o_proj:2:o, q_a_layernorm:!, kv_a_layernorm:!]
 ---
 model_types: [minicpm3, youtu]
 shared_input_verified_model_types: [minicpm3, youtu]
 extends: llama
+layer_modules_strict: false
 replace:
   self_attn:
-    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
-     q_a_layernorm:!, kv_a_layernorm:!]
----
-model_types: [sarvam_mla]
-shared_input_verified_model_types: [sarvam_mla]
-extends: glm4_moe
-dynamic_expert_index: [n_routed_experts, num_local_experts, num_experts]
-replace:
-  self_attn:
-    [q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, kv_b_proj:1:k:v, o_proj:2:o, kv_a_layernorm:!]
+    [q_a_proj:0:q:in=x, q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q,
+     kv_b_proj:1:k:v, o_proj:2:o, q_a_layernorm:!, kv_a_layernorm:!]
 ---
 model_types: [deepseek_v2]
 shared_input_verified_model_types: [deepseek_v2]
 extends: deepseek_v3
 dynamic_expert_index: [n_routed_experts, num_experts]
 ---
+model_types: [sarvam_mla]
+shared_input_verified_model_types: [sarvam_mla]
+extends: deepseek_v3
+dynamic_expert_index: [n_routed_experts, num_local_experts, num_experts]
+---
 model_types: [axk1]
 shared_input_verified_model_types: [axk1]
-extends: deepseek_v3
+extends: glm4_moe
 replace:
+  self_attn:
+    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
+     q_a_layernorm:!, kv_a_layernorm:!]
   mlp:moe:
     "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     gate: gate:!
@@ -44,12 +45,14 @@ replace:
 ---
 model_types: [deepseek_v32]
 shared_input_verified_model_types: [deepseek_v32]
-extends: deepseek_v3
-add:
-  self_attn: [indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!]
+extends: glm4_moe
+replace:
+  self_attn:
+    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
+     q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!,
+     indexer.weights_proj:!]
 ---
-# Kept: input_layernorm.mlp.fc2, post_attention_layernorm.mlp.fc2 (its input width is no multiple of
-# 32).
+# A norm is plain on some layers and gated by a narrow MLP on others.
 model_types: [axk2]
 shared_input_verified_model_types: [axk2]
 extends: glm4_moe
@@ -61,18 +64,7 @@ replace:
      indexer.weights_proj:!]
   post_attention_layernorm: [post_attention_layernorm:!, norm:!, mlp.fc1:!, mlp.fc2:!]
 ---
-model_types: [kimi_linear]
-shared_input_verified_model_types: [kimi_linear]
-extends: glm4_moe
-dynamic_expert_index: [num_experts, num_local_experts]
-replace:
-  self_attn:
-    [q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v, k_proj:0:in=x, v_proj:0:in=x,
-     forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, kv_b_proj:1:k:v, forget_gate.f_b_proj:1,
-     g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!, b_proj:!, o_norm:!,
-     kv_a_layernorm:!, conv1d:!]
----
-# Kept: mlp.router.classifier (its weight is read without calling it).
+# A layer is two dense blocks with experts alongside.
 model_types: [longcat_flash]
 shared_input_verified_model_types: [longcat_flash]
 dynamic_expert_index: [n_routed_experts, num_local_experts]
@@ -82,26 +74,36 @@ module_tree:
   - model
   - layers
   - "#"
-  - input_layernorm.0: "0:!:norm"
+  - input_layernorm: ["0:!", "1:!"]
     self_attn.0:
       [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
        q_a_layernorm:!, kv_a_layernorm:!]
-    post_attention_layernorm.0: "0:!:norm"
+    post_attention_layernorm: ["0:!", "1:!"]
     mlp:moe:
       router: [e_score_correction_bias:!, classifier:!]
       experts:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     mlps.0: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    input_layernorm.1: "1:!:norm"
     self_attn.1:
       [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
        q_a_layernorm:!, kv_a_layernorm:!]
-    post_attention_layernorm.1: "1:!:norm"
     mlps.1: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [kimi_linear]
+shared_input_verified_model_types: [kimi_linear]
+extends: glm4_moe
+dynamic_expert_index: [num_experts, num_local_experts]
+replace:
+  self_attn:
+    [q_proj:0:q:in=x, q_a_proj:0:q, kv_a_proj_with_mqa:0:k:v:in=x, k_proj:0:in=x, v_proj:0:in=x,
+     forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
+     forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
+     b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, conv1d:!]
 ---
 model_types: [deepseek_v4]
 shared_input_verified_model_types: [deepseek_v4]
 dynamic_expert_index: [n_routed_experts, num_local_experts]
+layer_modules_strict: false
 pre_lm_head_norm_module: model.norm
 outside: [model.embed_tokens:embedding, model.hc_head, lm_head:head]
 module_tree:
@@ -153,9 +155,10 @@ outside:
 ---
 model_types: [deepseek_ocr2]
 shared_input_verified_model_types: [deepseek_ocr2]
-extends: glm4_moe
+extends: deepseek_v2
 decoder_prefix: model.language_model.layers
-dynamic_expert_index: [n_routed_experts, num_experts]
+replace:
+  self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
 outside: [model.view_separator, model.vision_tower:subtree, model.multi_modal_projector]
 ---
 model_types: [unlimited_ocr]
@@ -163,6 +166,8 @@ shared_input_verified_model_types: [unlimited_ocr]
 extends: glm4_moe
 decoder_prefix: model.language_model.layers
 dynamic_expert_index: [n_routed_experts, num_experts]
+replace:
+  self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
 outside:
   [model.view_separator, model.image_newline, model.vision_tower:subtree,
    model.multi_modal_projector]
@@ -173,3 +178,31 @@ extends: deepseek_v3
 tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.mm_projector:subtree]
+---
+# Not checked against a real model: transformers has no class for it. The stored names, after |,
+# are those that vLLM 0.36's loader takes; the names before it follow deepseek_v4.
+model_types: [deepseek_v41]
+dynamic_expert_index: n_routed_experts
+layer_modules_strict: false
+pre_lm_head_norm_module: model.norm
+outside:
+  [model.embed_tokens|embed:embedding, model.norm|norm:norm, lm_head|head:head, vision:subtree,
+   aligner:subtree, image_start, image_end, image_newline, mtp:subtree]
+module_tree:
+  - model.layers|layers
+  - "#"
+  - engram: [embed:!, wkv:!, q_weight:!, k_weight:!]
+    "":
+      [hc_attn_fn:!, hc_attn_base:!, hc_attn_scale:!, hc_ffn_fn:!, hc_ffn_base:!, hc_ffn_scale:!,
+       input_layernorm|attn_norm:!:norm]
+    self_attn|attn:
+      [q_a_proj|wq_a:0:q, kv_proj|wkv:0:k:v, compressor.kv_proj|compressor.wkv:0,
+       compressor.gate_proj|compressor.wgate:0, q_b_proj|wq_b:1:q, o_a_proj|wo_a:2:o,
+       o_b_proj|wo_b:3:o, q_a_norm|q_norm:!, kv_norm:!, compressor.kv_norm|compressor.norm:!,
+       indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!, sinks|attn_sink:!]
+    post_attention_layernorm|ffn_norm: post_attention_layernorm:!:norm
+    mlp|ffn:moe:
+      gate: gate:!
+      experts:
+        "#": [gate_proj|w1:0:gate, up_proj|w3:0:up, down_proj|w2:1:down]
+      shared_experts: [gate_proj|w1:0:gate, up_proj|w3:0:up, down_proj|w2:1:down]

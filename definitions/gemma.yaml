@@ -3,12 +3,18 @@
 ---
 model_types: [gemma2]
 shared_input_verified_model_types: [gemma2]
-extends: llama
-add:
-  post_attention_layernorm: []
-  pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
-  mlp: []
-  post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
+    mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    post_feedforward_layernorm: post_feedforward_layernorm:!:norm
 ---
 model_types: [gemma3_text]
 shared_input_verified_model_types: [gemma3_text]
@@ -25,7 +31,6 @@ shared_input_verified_model_types: [vaultgemma]
 extends: gemma2
 remove: [post_attention_layernorm, post_feedforward_layernorm]
 ---
-# Kept: temporal_block.rg_lru (it holds a matrix but is no linear module).
 model_types: [recurrent_gemma]
 shared_input_verified_model_types: [recurrent_gemma]
 layer_modules_strict: false
@@ -45,49 +50,65 @@ module_tree:
 model_types: [gemma4_unified_text]
 shared_input_verified_model_types: [gemma4_unified_text]
 extends: gemma3_text
+layer_modules_strict: false
 add:
   post_feedforward_layernorm: []
   layer_scalar: layer_scalar:!
 ---
-# Kept: altup.prediction_coefs, altup.correction_coefs (its input width is no multiple of 32).
 model_types: [gemma3n_text]
 shared_input_verified_model_types: [gemma3n_text]
-extends: gemma3_text
 layer_modules_strict: false
-add:
-  altup:
-    [router_norm:!, modality_router:!, prediction_coefs:!, correction_coefs:!,
-     correct_output_scale:!]
-  input_layernorm: []
-  laurel: [linear_left:0, linear_right:1, post_laurel_norm:!]
-  post_feedforward_layernorm: []
-  per_layer_input_gate: per_layer_input_gate:0
-  per_layer_projection: per_layer_projection:0
-  post_per_layer_input_norm: post_per_layer_input_norm:!:norm
+pre_lm_head_norm_module: model.norm
 outside:
-  [model.embed_tokens_per_layer, model.per_layer_model_projection, model.per_layer_projection_norm,
-   model.altup_projections.0, model.altup_projections.1, model.altup_projections.2,
-   model.altup_unembed_projections.0, model.altup_unembed_projections.1,
-   model.altup_unembed_projections.2]
+  [model.embed_tokens:embedding, model.embed_tokens_per_layer, model.per_layer_model_projection,
+   model.per_layer_projection_norm, model.altup_projections:subtree,
+   model.altup_unembed_projections:subtree, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - altup:
+      [router_norm:!, modality_router:!, prediction_coefs:!, correction_coefs:!,
+       correct_output_scale:!]
+    input_layernorm: input_layernorm:!:norm
+    laurel: [linear_left:0, linear_right:1, post_laurel_norm:!]
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
+    mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+    per_layer_input_gate: per_layer_input_gate:0
+    per_layer_projection: per_layer_projection:0
+    post_per_layer_input_norm: post_per_layer_input_norm:!:norm
 ---
 model_types: [gemma4_text]
 shared_input_verified_model_types: [gemma4_text]
-extends: gemma3n_text
 dynamic_expert_index: num_experts
-remove:
-  [laurel, altup, model.altup_projections.0, model.altup_projections.1, model.altup_projections.2,
-   model.altup_unembed_projections.0, model.altup_unembed_projections.1,
-   model.altup_unembed_projections.2]
-add:
-  mlp: []
-  post_feedforward_layernorm_1: post_feedforward_layernorm_1:!:norm
-  router: [proj:!, scale:!, per_expert_scale:!]
-  pre_feedforward_layernorm_2: pre_feedforward_layernorm_2:!:norm
-  experts:moe:
-    "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-  post_feedforward_layernorm_2: post_feedforward_layernorm_2:!:norm
-  post_per_layer_input_norm: []
-  layer_scalar: layer_scalar:!
+layer_modules_strict: false
+pre_lm_head_norm_module: model.norm
+outside:
+  [model.embed_tokens:embedding, model.embed_tokens_per_layer, model.per_layer_model_projection,
+   model.per_layer_projection_norm, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
+    mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    post_feedforward_layernorm_1: post_feedforward_layernorm_1:!:norm
+    router: [proj:!, scale:!, per_expert_scale:!]
+    pre_feedforward_layernorm_2: pre_feedforward_layernorm_2:!:norm
+    experts:moe:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    post_feedforward_layernorm_2: post_feedforward_layernorm_2:!:norm
+    post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+    per_layer_input_gate: per_layer_input_gate:0
+    per_layer_projection: per_layer_projection:0
+    post_per_layer_input_norm: post_per_layer_input_norm:!:norm
+    layer_scalar: layer_scalar:!
 ---
 model_types: [paligemma]
 shared_input_verified_model_types: [paligemma]
@@ -113,6 +134,7 @@ model_types: [gemma4_unified]
 shared_input_verified_model_types: [gemma4_unified]
 extends: gemma4_unified_text
 decoder_prefix: model.language_model.layers
+outside: [model.embed_vision:subtree, model.embed_audio:subtree]
 ---
 model_types: [gemma4]
 shared_input_verified_model_types: [gemma4]
@@ -122,8 +144,7 @@ outside:
   [model.vision_tower:subtree, model.audio_tower:subtree, model.embed_vision:subtree,
    model.embed_audio:subtree]
 ---
-# Kept: self_attn.q_proj, self_attn.k_proj, self_attn.v_proj, self_attn.o_proj, mlp.gate_proj,
-# mlp.up_proj, mlp.down_proj, router.proj (several modules share its weight).
+# The encoder and the decoder share every weight and denoise a canvas, so nothing is quantized.
 model_types: [diffusion_gemma]
 shared_input_verified_model_types: [diffusion_gemma]
 dynamic_expert_index: num_experts
@@ -149,7 +170,7 @@ module_tree:
       pre_feedforward_layernorm_2: pre_feedforward_layernorm_2:!:norm
       router: [proj:!, scale:!, per_expert_scale:!]
       experts:moe:
-        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+        "#": [gate_proj:!, up_proj:!, down_proj:!]
       post_feedforward_layernorm_2: post_feedforward_layernorm_2:!:norm
       post_feedforward_layernorm: post_feedforward_layernorm:!:norm
       layer_scalar: layer_scalar:!
@@ -166,7 +187,15 @@ module_tree:
       pre_feedforward_layernorm_2: pre_feedforward_layernorm_2:!:norm
       router: [proj:!, scale:!, per_expert_scale:!]
       experts:moe:
-        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+        "#": [gate_proj:!, up_proj:!, down_proj:!]
       post_feedforward_layernorm_2: post_feedforward_layernorm_2:!:norm
       post_feedforward_layernorm: post_feedforward_layernorm:!:norm
       layer_scalar: layer_scalar:!
+---
+# Not checked against a real model, whose vision tower needs timm. The decoder is gemma3n_text.
+model_types: [gemma3n]
+extends: gemma3n_text
+decoder_prefix: model.language_model.layers
+outside:
+  [model.vision_tower:subtree, model.audio_tower:subtree, model.embed_vision:subtree,
+   model.embed_audio:subtree]

@@ -3,15 +3,23 @@
 ---
 model_types: [glm4_moe]
 shared_input_verified_model_types: [glm4_moe]
-extends: qwen2_moe
 dynamic_expert_index: [n_routed_experts, num_local_experts]
-replace:
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+layer_modules_strict: false
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp:moe:
+      "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      gate: gate:!
+      experts:
+        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
 model_types: [glm]
 shared_input_verified_model_types: [glm]
@@ -34,9 +42,12 @@ extends: deepseek_v3
 ---
 model_types: [glm_moe_dsa]
 shared_input_verified_model_types: [glm_moe_dsa]
-extends: deepseek_v3
-add:
-  self_attn: [indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!]
+extends: glm4_moe
+replace:
+  self_attn:
+    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
+     q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!,
+     indexer.weights_proj:!]
 ---
 model_types: [glm46v, glm4v, glm_ocr, glmga]
 shared_input_verified_model_types: [glm46v, glm4v, glm_ocr, glmga]
@@ -48,23 +59,35 @@ model_types: [glm4v_moe]
 shared_input_verified_model_types: [glm4v_moe]
 extends: glm4_moe
 decoder_prefix: model.language_model.layers
+replace:
+  self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
 outside: [model.visual:subtree]
 ---
-# Kept: self_attn.indexer.index_kpool_compress_gate (it holds a matrix but is no linear module).
 model_types: [glm5_next]
 shared_input_verified_model_types: [glm5_next]
-extends: glm4_moe
-decoder_prefix: model.language_model.layers
-replace:
-  self_attn:
-    [q_a_proj:0:q:in=y, kv_a_proj_with_mqa:0:k:v:in=y, q_proj:0:in=x, k_proj:0:in=x, v_proj:0:in=x,
-     forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
-     forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
-     b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!,
-     indexer.k_norm:!, indexer.weights_proj:!, indexer.index_kpool_compress_ape:!,
-     indexer.index_kpool_compress_gate:!, conv1d:!]
-add:
-  attn_hc: attn_hc:!
-  self_attn: []
-  ffn_hc: ffn_hc:!
-outside: [model.visual:subtree]
+dynamic_expert_index: [n_routed_experts, num_local_experts]
+layer_modules_strict: false
+pre_lm_head_norm_module: model.language_model.norm
+outside: [model.visual:subtree, model.language_model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - language_model
+  - layers
+  - "#"
+  - attn_hc: attn_hc:!
+    input_layernorm: input_layernorm:!:norm
+    self_attn:
+      [q_a_proj:0:q:in=y, kv_a_proj_with_mqa:0:k:v:in=y, q_proj:0:in=x, k_proj:0:in=x,
+       v_proj:0:in=x, forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
+       forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
+       b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!,
+       indexer.k_norm:!, indexer.weights_proj:!, indexer.index_kpool_compress_ape:!,
+       indexer.index_kpool_compress_gate:!, conv1d:!]
+    ffn_hc: ffn_hc:!
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp:moe:
+      "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      gate: gate:!
+      experts:
+        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]

@@ -13,12 +13,33 @@ module_tree:
     ln_2: ln_2:!:norm
     mlp: [c_fc:0:up, c_proj:1:down]
 ---
+model_types: [opt]
+shared_input_verified_model_types: [opt]
+pre_lm_head_norm_module: model.decoder.final_layer_norm
+outside:
+  [model.decoder.embed_tokens:embedding, model.decoder.embed_positions, model.decoder.project_out,
+   model.decoder.project_in, lm_head:head]
+module_tree:
+  - model
+  - decoder
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
+---
 model_types: [codegen]
-extends: gpt2
-remove: [ln_2, transformer.wpe]
-replace:
-  attn: [qkv_proj:0:q:k:v, out_proj:1:o]
-  mlp: [fc_in:0:up, fc_out:1:down]
+pre_lm_head_norm_module: transformer.ln_f
+outside: [transformer.wte:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - ln_1: ln_1:!:norm
+    attn: [qkv_proj:0:q:k:v, out_proj:1:o]
+    mlp: [fc_in:0:up, fc_out:1:down]
 ---
 model_types: [openai-gpt]
 outside: [transformer.tokens_embed:embedding, transformer.positions_embed, lm_head:head]
@@ -31,7 +52,7 @@ module_tree:
     mlp: [c_fc:0:up, c_proj:1:down]
     ln_2: ln_2:!:norm
 ---
-# Kept: ffn.experts.mlp (it holds a matrix but is no linear module).
+# The experts are three bare 2-D parameters outside transformers' experts interface, and are kept.
 model_types: [dbrx]
 pre_lm_head_norm_module: transformer.norm_f
 outside: [transformer.wte:embedding, lm_head:head]
@@ -44,11 +65,15 @@ module_tree:
 ---
 model_types: [gptj]
 shared_input_verified_model_types: [gptj]
-extends: gpt2
-remove: [ln_2, transformer.wpe]
-replace:
-  attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
-  mlp: [fc_in:0:up, fc_out:1:down]
+pre_lm_head_norm_module: transformer.ln_f
+outside: [transformer.wte:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - ln_1: ln_1:!:norm
+    attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    mlp: [fc_in:0:up, fc_out:1:down]
 ---
 model_types: [mpt]
 pre_lm_head_norm_module: transformer.norm_f
@@ -62,17 +87,6 @@ module_tree:
     norm_2: norm_2:!:norm
     ffn: [up_proj:0:up, down_proj:1:down]
 ---
-model_types: [falcon]
-pre_lm_head_norm_module: transformer.ln_f
-outside: [transformer.word_embeddings:embedding, lm_head:head]
-module_tree:
-  - transformer
-  - h
-  - "#"
-  - input_layernorm: input_layernorm:!:norm
-    self_attention: [query_key_value:0:q:k:v, dense:1:o]
-    mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
----
 model_types: [ctrl]
 shared_input_verified_model_types: [ctrl]
 pre_lm_head_norm_module: transformer.layernorm
@@ -84,8 +98,7 @@ module_tree:
   - layernorm1: layernorm1:!:norm
     multi_head_attention: [Wq:0:q:in=x, Wk:0:k:in=x, Wv:0:v:in=x, dense:1:o]
     layernorm2: layernorm2:!:norm
-    ffn.0: "0:0:up"
-    ffn.2: "2:0:down"
+    ffn: ["0:0:up", "2:1:down"]
 ---
 model_types: [gpt_neo]
 shared_input_verified_model_types: [gpt_neo]
@@ -122,30 +135,37 @@ module_tree:
 ---
 model_types: [xglm]
 shared_input_verified_model_types: [xglm]
-extends: bart
-decoder_prefix: model.layers
 pre_lm_head_norm_module: model.layer_norm
-remove: [encoder_attn, encoder_attn_layer_norm, model.embed_positions, model.layernorm_embedding]
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
 ---
 model_types: [biogpt]
 shared_input_verified_model_types: [biogpt]
-extends: bart
-decoder_prefix: biogpt.layers
 pre_lm_head_norm_module: biogpt.layer_norm
-remove: [encoder_attn, encoder_attn_layer_norm, biogpt.layernorm_embedding]
-outside: [output_projection:head]
+outside: [biogpt.embed_tokens:embedding, biogpt.embed_positions, output_projection:head]
+module_tree:
+  - biogpt
+  - layers
+  - "#"
+  - self_attn_layer_norm: self_attn_layer_norm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
+    final_layer_norm: final_layer_norm:!:norm
+    fc1: fc1:0:up
+    fc2: fc2:0:down
 ---
 model_types: [starcoder2]
 shared_input_verified_model_types: [starcoder2]
 extends: llama
 replace:
   mlp: [c_fc:0:up, c_proj:1:down]
----
-model_types: [opt]
-shared_input_verified_model_types: [opt]
-extends: bart
-pre_lm_head_norm_module: model.decoder.final_layer_norm
-remove: [encoder_attn, encoder_attn_layer_norm, model.decoder.layernorm_embedding]
 ---
 model_types: [gpt_neox_japanese]
 extends: gpt_neox
@@ -161,9 +181,19 @@ replace:
   self_attn: [query_key_value:0:q:k:v, dense:1:o, q_layernorm:!, k_layernorm:!]
   mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
 ---
-model_types: [stablelm]
-shared_input_verified_model_types: [stablelm]
-extends: llama
+model_types: [falcon]
+pre_lm_head_norm_module: transformer.ln_f
+outside: [transformer.word_embeddings:embedding, lm_head:head]
+module_tree:
+  - transformer
+  - h
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    ln_attn: ln_attn:!:norm
+    ln_mlp: ln_mlp:!:norm
+    self_attention: [query_key_value:0:q:k:v, dense:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [dense_h_to_4h:0:up, dense_4h_to_h:1:down]
 ---
 model_types: [cpmant]
 shared_input_verified_model_types: [cpmant]
@@ -192,6 +222,13 @@ replace:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 add:
   self_attn: [sinks:!]
+---
+model_types: [stablelm]
+shared_input_verified_model_types: [stablelm]
+extends: llama
+add:
+  self_attn:
+    [q_layernorm.norms.0:!, q_layernorm.norms.1:!, k_layernorm.norms.0:!, k_layernorm.norms.1:!]
 ---
 model_types: [fuyu]
 extends: persimmon

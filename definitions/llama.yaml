@@ -40,30 +40,35 @@ extends: llama
 replace:
   mlp: [up_proj:0:up, down_proj:1:down]
 ---
+model_types: [llama4_text]
+shared_input_verified_model_types: [llama4_text]
+dynamic_expert_index: num_local_experts
+layer_modules_strict: false
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    feed_forward:moe:
+      "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      router: router:!
+      experts:
+        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
 model_types: [mistral4]
 shared_input_verified_model_types: [mistral4]
 extends: deepseek_v3
-layer_modules_strict: true
 replace:
   mlp:moe:
     gate: gate:!
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
----
-model_types: [llama4_text]
-shared_input_verified_model_types: [llama4_text]
-extends: glm4_moe
-dynamic_expert_index: num_local_experts
-remove: [mlp]
-add:
-  post_attention_layernorm: []
-  feed_forward:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    router: router:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
 model_types: [mistral3]
 shared_input_verified_model_types: [mistral3]
@@ -72,20 +77,27 @@ tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
-# Kept: cross_attn.q_proj, cross_attn.k_proj, cross_attn.v_proj, cross_attn.o_proj, mlp.gate_proj,
-# mlp.up_proj, mlp.down_proj (it never ran on text).
+# Text never enters the cross-attention layers: their attention is kept, and their MLP is rounded
+# without calibration.
 model_types: [mllama]
 shared_input_verified_model_types: [mllama]
-extends: llama
-decoder_prefix: model.language_model.layers
 layer_modules_strict: false
-replace:
-  mlp: [gate_proj:!, up_proj:!, down_proj:!]
-add:
-  cross_attn_attn_gate: cross_attn_attn_gate:!
-  cross_attn_mlp_gate: cross_attn_mlp_gate:!
-  cross_attn: [q_proj:!, k_proj:!, v_proj:!, o_proj:!, q_norm:!, k_norm:!]
-outside: [model.vision_model:subtree, model.multi_modal_projector]
+pre_lm_head_norm_module: model.language_model.norm
+outside:
+  [model.vision_model:subtree, model.language_model.embed_tokens:embedding,
+   model.multi_modal_projector, lm_head:head]
+module_tree:
+  - model
+  - language_model
+  - layers
+  - "#"
+  - cross_attn_attn_gate: cross_attn_attn_gate:!
+    cross_attn_mlp_gate: cross_attn_mlp_gate:!
+    cross_attn: [q_proj:!, k_proj:!, v_proj:!, o_proj:!, q_norm:!, k_norm:!]
+    input_layernorm: input_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
 model_types: [llama4]
 shared_input_verified_model_types: [llama4]

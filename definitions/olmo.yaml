@@ -3,8 +3,16 @@
 ---
 model_types: [olmo2, olmo3]
 shared_input_verified_model_types: [olmo2, olmo3]
-extends: gemma3_text
-remove: [input_layernorm, pre_feedforward_layernorm]
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    post_feedforward_layernorm: post_feedforward_layernorm:!:norm
 ---
 model_types: [olmo]
 shared_input_verified_model_types: [olmo]
@@ -18,28 +26,31 @@ module_tree:
 ---
 model_types: [olmoe]
 shared_input_verified_model_types: [olmoe]
-extends: qwen3_moe
+extends: mixtral
 dynamic_expert_index: [num_experts, num_local_experts]
+add:
+  self_attn: [q_norm:!, k_norm:!]
 ---
 model_types: [flex_olmo]
 shared_input_verified_model_types: [flex_olmo]
-extends: qwen3_moe
+extends: olmo2
 dynamic_expert_index: [num_experts, num_local_experts]
-remove: [input_layernorm]
-add:
-  mlp: []
-  post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+replace:
+  mlp:moe:
+    gate: gate:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
 model_types: [olmo_hybrid]
 shared_input_verified_model_types: [olmo_hybrid]
-extends: gemma3_text
-layer_modules_strict: false
-remove: [pre_feedforward_layernorm]
-add:
-  input_layernorm: []
+extends: qwen3_5_text
+replace:
   linear_attn:
     [q_proj:0:in=x, k_proj:0:in=x, v_proj:0:in=x, g_proj:0:in=x, o_proj:1, b_proj:!, a_proj:!,
      o_norm:!, A_log:!, dt_bias:!, conv1d:!]
+add:
+  mlp: []
+  post_feedforward_layernorm: post_feedforward_layernorm:!:norm
 ---
 model_types: [molmo2]
 shared_input_verified_model_types: [molmo2]

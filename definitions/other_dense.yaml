@@ -31,14 +31,16 @@ extends: llama
 ---
 model_types: [apertus, apertus1p5_text]
 shared_input_verified_model_types: [apertus, apertus1p5_text]
-extends: qwen3
-remove: [input_layernorm, post_attention_layernorm]
-replace:
-  mlp: [up_proj:0:up, down_proj:1:down, act_fn:!]
-add:
-  attention_layernorm: attention_layernorm:!:norm
-  self_attn: []
-  feedforward_layernorm: feedforward_layernorm:!:norm
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - attention_layernorm: attention_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!]
+    feedforward_layernorm: feedforward_layernorm:!:norm
+    mlp: [up_proj:0:up, down_proj:1:down, act_fn:!]
 ---
 model_types: [dory]
 shared_input_verified_model_types: [dory]
@@ -65,18 +67,20 @@ model_types: [exaone4]
 shared_input_verified_model_types: [exaone4]
 extends: olmo2
 ---
-# Kept: self_attention.experts.input_linear, self_attention.experts.output_linear, mlp.input_linear,
-# mlp.output_linear (it holds a matrix but is no linear module).
+# Both kinds of expert lie outside transformers' experts interface, and are kept.
 model_types: [jetmoe]
-extends: phi3
-remove: [self_attn]
-replace:
-  mlp: [router.layer:!, input_linear:!, output_linear:!, bias:!]
-add:
-  input_layernorm: []
-  self_attention:
-    [kv_proj:0:k:v, experts.router.layer:!, experts.input_linear:!, experts.output_linear:!,
-     experts.bias:!]
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attention:
+      [kv_proj:0:k:v, experts.router.layer:!, experts.input_linear:!, experts.output_linear:!,
+       experts.bias:!]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [router.layer:!, input_linear:!, output_linear:!, bias:!]
 ---
 model_types: [diffllama]
 shared_input_verified_model_types: [diffllama]
@@ -92,15 +96,6 @@ add:
   post_norm1: post_norm1:!:norm
   mlp: []
   post_norm2: post_norm2:!:norm
----
-model_types: [doge]
-shared_input_verified_model_types: [doge]
-extends: qwen3
-add:
-  self_attn: [dt_proj:!, A:!]
-  mlp: []
-  input_residual: input_residual:!
-  post_attention_residual: post_attention_residual:!
 ---
 model_types: [hrm_text]
 shared_input_verified_model_types: [hrm_text]
@@ -118,3 +113,12 @@ module_tree:
     - "#"
     - self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, gate_proj:0:in=x, o_proj:1:o]
       mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [doge]
+shared_input_verified_model_types: [doge]
+extends: qwen3
+add:
+  self_attn: [dt_proj:!, A:!]
+  mlp: [router_gate:!, down_embed:!, up_embed:!]
+  input_residual: input_residual:!
+  post_attention_residual: post_attention_residual:!

@@ -1,13 +1,10 @@
 # yaml-language-server: $schema=../src/quantplan/plan/definition.schema.json
 # Mixtures of experts with no larger family.
 ---
-model_types: [mellum]
-shared_input_verified_model_types: [mellum]
-extends: qwen3_moe
----
 model_types: [minimax_m2]
 shared_input_verified_model_types: [minimax_m2]
 extends: qwen3_moe
+layer_modules_strict: true
 replace:
   mlp:moe:
     gate: gate:!
@@ -17,20 +14,15 @@ replace:
 ---
 model_types: [mimo_v2_flash]
 shared_input_verified_model_types: [mimo_v2_flash]
-extends: glm4_moe
+extends: qwen3_moe
+dynamic_expert_index: [n_routed_experts, num_local_experts]
 replace:
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-add:
-  self_attn: [sinks:!]
+  self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, sinks:!]
 ---
 model_types: [solar_open]
 shared_input_verified_model_types: [solar_open]
-extends: glm4_moe
-layer_modules_strict: true
+extends: llama
+dynamic_expert_index: [n_routed_experts, num_local_experts]
 replace:
   mlp:moe:
     gate: gate:!
@@ -49,17 +41,10 @@ replace:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
-model_types: [minimax_m3_vl_text]
-shared_input_verified_model_types: [minimax_m3_vl_text]
+model_types: [mellum]
+shared_input_verified_model_types: [mellum]
 extends: qwen3_moe
-replace:
-  mlp:moe:
-    shared_experts: [gate_up_proj:0:gate:up, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
-# Kept: self_attn.diagonal_decay (it holds a matrix but is no linear module).
 model_types: [minimax]
 shared_input_verified_model_types: [minimax]
 extends: mixtral
@@ -77,7 +62,7 @@ replace:
 ---
 model_types: [ernie4_5_moe]
 shared_input_verified_model_types: [ernie4_5_moe]
-extends: glm4_moe
+extends: qwen2_moe
 dynamic_expert_index: [moe_num_experts, num_experts]
 replace:
   mlp:moe:
@@ -90,22 +75,16 @@ replace:
 model_types: [dots1]
 shared_input_verified_model_types: [dots1]
 extends: glm4_moe
-add:
-  self_attn: [q_norm:!, k_norm:!]
 ---
 model_types: [exaone_moe]
 shared_input_verified_model_types: [exaone_moe]
 extends: glm4_moe
 dynamic_expert_index: num_experts
-add:
-  self_attn: [q_norm:!, k_norm:!]
 ---
 model_types: [param2moe, sarvam_moe]
 shared_input_verified_model_types: [param2moe, sarvam_moe]
 extends: glm4_moe
 dynamic_expert_index: [n_routed_experts, num_local_experts, num_experts]
-add:
-  self_attn: [q_norm:!, k_norm:!]
 ---
 model_types: [flint]
 shared_input_verified_model_types: [flint]
@@ -133,29 +112,22 @@ replace:
 add:
   self_attn: [q_norm:!, k_norm:!, g_proj:!]
 ---
-# Kept: mlp.shared_experts (it holds a matrix but is no linear module).
-model_types: [inkling_text]
-shared_input_verified_model_types: [inkling_text]
-extends: glm4_moe
-layer_modules_strict: true
-remove: [model.embed_tokens]
+model_types: [minimax_m3_vl_text]
+shared_input_verified_model_types: [minimax_m3_vl_text]
+extends: qwen3_moe
 replace:
   mlp:moe:
+    "": [gate_up_proj:0:gate:up, down_proj:1:down]
+    shared_experts: [gate_up_proj:0:gate:up, down_proj:1:down]
     gate: gate:!
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_experts: shared_experts:!
 add:
-  self_attn:
-    [r_proj:0:in=x, k_sconv.conv1d:!, v_sconv.conv1d:!, q_norm:!, k_norm:!, rel_logits_proj:!]
-  attn_sconv: [conv1d:!]
-  mlp: []
-  mlp_sconv: [conv1d:!]
-outside: [model.embed_tokens.weight, model.embed_tokens.embed_norm]
+  self_attn: [indexer.q_proj:!, indexer.q_norm:!, indexer.k_proj:!, indexer.k_norm:!]
 ---
 model_types: [kolibri1]
 shared_input_verified_model_types: [kolibri1]
-extends: qwen3_moe
+extends: mixtral
 replace:
   mlp:moe:
     gate: gate:!
@@ -163,7 +135,7 @@ replace:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 add:
-  self_attn: []
+  self_attn: [q_norm:!, k_norm:!]
   post_self_attn_layernorm: post_self_attn_layernorm:!:norm
   mlp: []
   post_mlp_layernorm: post_mlp_layernorm:!:norm
@@ -181,24 +153,39 @@ replace:
 ---
 model_types: [beam]
 shared_input_verified_model_types: [beam]
-extends: gemma3_text
+extends: qwen3_moe
 dynamic_expert_index: num_experts
-layer_modules_strict: false
+add:
+  self_attn: [gate_proj:0:in=x, gate_bias:!]
+  post_attention_layernorm: []
+  pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
+  mlp: []
+  post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+---
+# The shared experts are stacked outside transformers' experts interface, and are kept.
+model_types: [inkling_text]
+shared_input_verified_model_types: [inkling_text]
+extends: glm4_moe
 replace:
   mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down, global_scale:!]
     gate: gate:!
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    shared_experts: shared_experts:!
 add:
-  self_attn: [gate_proj:0:in=x, gate_bias:!]
+  self_attn: [r_proj:0:in=x, k_sconv.conv1d:!, v_sconv.conv1d:!, rel_logits_proj:!]
+  attn_sconv: [conv1d:!]
+  mlp: []
+  mlp_sconv: [conv1d:!]
+outside: [model.embed_tokens.embed_norm]
 ---
 model_types: [kolibri1_1]
 shared_input_verified_model_types: [kolibri1_1]
 extends: glm4_moe
 dynamic_expert_index: [num_local_experts, num_experts]
 add:
-  self_attn: [q_norm:!, k_norm:!]
+  self_attn: []
   post_self_attn_layernorm: post_self_attn_layernorm:!:norm
   mlp: []
   post_mlp_layernorm: post_mlp_layernorm:!:norm
@@ -221,23 +208,14 @@ add:
   mlp: []
   post_mlp_layernorm: post_mlp_layernorm:!:norm
 ---
-model_types: [bailing_hybrid]
-shared_input_verified_model_types: [bailing_hybrid]
-extends: glm4_moe
-dynamic_expert_index: [num_experts, num_local_experts]
-replace:
-  self_attn:
-    [q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v, k_proj:0:in=x, v_proj:0:in=x,
-     forget_gate.f_proj:0:in=x, kv_b_proj:1:k:v, o_proj:2:o, forget_gate.A_log:!,
-     forget_gate.dt_bias:!, b_proj:!, kv_a_layernorm:!, g_proj:!, o_norm:!, conv1d:!]
----
 model_types: [dots3_note_text]
 shared_input_verified_model_types: [dots3_note_text]
-extends: deepseek_v3
-add:
+extends: glm4_moe
+replace:
   self_attn:
-    [k_rope_only_layernorm:!, indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!,
-     indexer.weights_proj:!, g_proj:!]
+    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
+     q_a_layernorm:!, kv_a_layernorm:!, k_rope_only_layernorm:!, indexer.wq_b:!, indexer.wk:!,
+     indexer.k_norm:!, indexer.weights_proj:!, g_proj:!]
 ---
 model_types: [ergo]
 extends: gemma2
@@ -258,11 +236,21 @@ add:
   post_feedforward_layernorm: []
   feedforward_residual_gate: feedforward_residual_gate:!
 ---
+model_types: [bailing_hybrid]
+shared_input_verified_model_types: [bailing_hybrid]
+extends: deepseek_v3
+dynamic_expert_index: [num_experts, num_local_experts]
+add:
+  self_attn:
+    [k_proj:0:in=x, v_proj:0:in=x, forget_gate.f_proj:0:in=x, forget_gate.A_log:!,
+     forget_gate.dt_bias:!, b_proj:!, g_proj:!, o_norm:!, conv1d:!]
+---
 model_types: [inkling2_text]
 shared_input_verified_model_types: [inkling2_text]
 dynamic_expert_index: [n_routed_experts, num_local_experts]
 pre_lm_head_norm_module: model.norm
-outside: [model.embed_tokens.weight, model.embed_tokens.embed_norm, model.final_input, lm_head:head]
+outside:
+  [model.embed_tokens:embedding, model.embed_tokens.embed_norm, model.final_input, lm_head:head]
 module_tree:
   - model
   - layers
@@ -294,8 +282,8 @@ dynamic_expert_index: [n_routed_experts, num_local_experts]
 layer_modules_strict: false
 pre_lm_head_norm_module: model.norm
 outside:
-  [model.embed_tokens.weight, model.embed_tokens.embed_norm, model.final_input, model.message_input,
-   lm_head:head]
+  [model.embed_tokens:embedding, model.embed_tokens.embed_norm, model.final_input,
+   model.message_input, lm_head:head]
 module_tree:
   - model
   - layers

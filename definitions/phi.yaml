@@ -2,10 +2,16 @@
 # Phi.
 ---
 model_types: [phi3]
-extends: llama
-replace:
-  self_attn: [qkv_proj:0:q:k:v, o_proj:1:o]
-  mlp: [gate_up_proj:0:gate:up, down_proj:1:down]
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attn: [qkv_proj:0:q:k:v, o_proj:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp: [gate_up_proj:0:gate:up, down_proj:1:down]
 ---
 model_types: [phi]
 shared_input_verified_model_types: [phi]
@@ -16,7 +22,8 @@ module_tree:
   - layers
   - "#"
   - input_layernorm: input_layernorm:!:norm
-    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, dense:1:o]
+    self_attn:
+      [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, dense:1:o, q_layernorm:!, k_layernorm:!]
     mlp: [fc1:0:up, fc2:1:down]
 ---
 model_types: [phi4_multimodal]

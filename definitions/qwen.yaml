@@ -1,25 +1,26 @@
 # yaml-language-server: $schema=../src/quantplan/plan/definition.schema.json
 # Qwen's mixtures of experts, linear-attention hybrids and vision models.
 ---
-model_types: [qwen3_moe]
-shared_input_verified_model_types: [qwen3_moe]
-extends: mixtral
-add:
-  self_attn: [q_norm:!, k_norm:!]
----
 model_types: [qwen2_moe]
 shared_input_verified_model_types: [qwen2_moe]
-extends: llama
 dynamic_expert_index: num_experts
 layer_modules_strict: false
-replace:
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_expert_gate: shared_expert_gate:!
+pre_lm_head_norm_module: model.norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
+    post_attention_layernorm: post_attention_layernorm:!:norm
+    mlp:moe:
+      "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      gate: gate:!
+      experts:
+        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      shared_expert_gate: shared_expert_gate:!
 ---
 model_types: [qwen3_5_text]
 shared_input_verified_model_types: [qwen3_5_text]
@@ -31,12 +32,23 @@ add:
     [in_proj_qkv:0:in=x, in_proj_z:0:in=x, out_proj:1, in_proj_b:!, in_proj_a:!, norm:!, dt_bias:!,
      A_log:!, conv1d:!]
 ---
-model_types: [qwen3_next]
-shared_input_verified_model_types: [qwen3_next]
+model_types: [qwen3_moe]
+shared_input_verified_model_types: [qwen3_moe]
+extends: qwen3
+dynamic_expert_index: [num_local_experts, num_experts]
+layer_modules_strict: false
+replace:
+  mlp:moe:
+    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    gate: gate:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [qwen3_5_moe_text]
+shared_input_verified_model_types: [qwen3_5_moe_text]
 extends: qwen3_5_text
 dynamic_expert_index: num_experts
 replace:
-  linear_attn: [in_proj_qkvz:0, out_proj:1, in_proj_ba:!, norm:!, dt_bias:!, A_log:!, conv1d:!]
   mlp:moe:
     shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     gate: gate:!
@@ -44,14 +56,7 @@ replace:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     shared_expert_gate: shared_expert_gate:!
 ---
-model_types: [qwen3_5_moe_text]
-shared_input_verified_model_types: [qwen3_5_moe_text]
-extends: qwen3_next
-replace:
-  linear_attn:
-    [in_proj_qkv:0:in=x, in_proj_z:0:in=x, out_proj:1, in_proj_b:!, in_proj_a:!, norm:!, dt_bias:!,
-     A_log:!, conv1d:!]
----
+# The hyper-connections decide how the residual streams mix, and are kept.
 model_types: [qwen4_text]
 shared_input_verified_model_types: [qwen4_text]
 layer_modules_strict: false
@@ -64,7 +69,7 @@ module_tree:
   - layers
   - "#"
   - attn_hyper_connection:
-      [input_mix_weight_down:0:up, input_mix_weight_up:1:down, hc_norm:!, block_inject_weight:!]
+      [input_mix_weight_down:!, input_mix_weight_up:!, hc_norm:!, block_inject_weight:!]
     linear_attn:
       [in_proj_qkv:0:in=x, in_proj_z:0:in=x, out_proj:1, in_proj_b:!, in_proj_a:!, norm:!,
        dt_bias:!, A_log:!, conv1d:!]
@@ -72,20 +77,55 @@ module_tree:
       [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!,
        indexer.index_qk_proj:!, indexer.q_layernorm:!, indexer.k_layernorm:!]
     mlp_hyper_connection:
-      [input_mix_weight_down:0:up, input_mix_weight_up:1:down, hc_norm:!, block_inject_weight:!]
+      [input_mix_weight_down:!, input_mix_weight_up:!, hc_norm:!, block_inject_weight:!]
     mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [qwen3_next]
+shared_input_verified_model_types: [qwen3_next]
+extends: qwen2_moe
+add:
+  input_layernorm: []
+  linear_attn: [in_proj_qkvz:0, out_proj:1, in_proj_ba:!, norm:!, dt_bias:!, A_log:!, conv1d:!]
+  self_attn: [q_norm:!, k_norm:!]
+# AWQ rescales the norm that these gates read, so its plan lists them for inspection.
+module_tree_overrides:
+  awq:
+    mlp:moe:
+      gate: "gate:?"
+      shared_expert_gate: "shared_expert_gate:?"
 ---
 model_types: [qwen4_exp_text, qwen4_moe_text]
 shared_input_verified_model_types: [qwen4_exp_text, qwen4_moe_text]
-extends: qwen4_text
 dynamic_expert_index: num_experts
-replace:
-  mlp:moe:
-    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_expert_gate: shared_expert_gate:!
+layer_modules_strict: false
+pre_lm_head_norm_module: model.hyper_connection_mixer.hc_norm
+outside:
+  [model.embed_tokens:embedding, model.hyper_connection_mixer.input_mix_weight_down,
+   model.hyper_connection_mixer.input_mix_weight_up, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - ple:
+      [key_proj:!, value_proj:!, ple_embedding.ngram_embedding:!, ple_embedding.layer_multipliers:!,
+       ple_embedding.ngram_heads_vocab_sizes:!, ple_embedding.ngram_heads_offsets:!, norm_key:!,
+       norm_query:!, norm_conv:!, conv1d:!]
+    attn_hyper_connection:
+      [input_mix_weight_down:!, input_mix_weight_up:!, hc_norm:!, block_inject_weight:!]
+    linear_attn:
+      [in_proj_qkv:0:in=x, in_proj_z:0:in=x, out_proj:1, in_proj_b:!, in_proj_a:!, norm:!,
+       dt_bias:!, A_log:!, conv1d:!]
+    self_attn:
+      [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!,
+       indexer.index_qk_proj:!, indexer.q_layernorm:!, indexer.k_layernorm:!]
+    mlp_hyper_connection:
+      [input_mix_weight_down:!, input_mix_weight_up:!, hc_norm:!, block_inject_weight:!]
+    mlp:moe:
+      shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      gate: gate:!
+      experts:
+        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+      shared_expert_gate: shared_expert_gate:!
 ---
 model_types: [qwen2_5_omni_thinker]
 shared_input_verified_model_types: [qwen2_5_omni_thinker]

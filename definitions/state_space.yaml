@@ -22,34 +22,6 @@ module_tree:
   - norm: norm:!:norm
     mixer: [in_proj:0, x_proj:1, out_proj:2, A_log:!, D:!, conv1d:!, dt_proj:!]
 ---
-model_types: [lfm2]
-shared_input_verified_model_types: [lfm2]
-pre_lm_head_norm_module: model.embedding_norm
-outside: [model.embed_tokens:embedding, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - operator_norm: operator_norm:!:norm
-    self_attn:
-      [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o, q_layernorm:!,
-       k_layernorm:!]
-    ffn_norm: ffn_norm:!:norm
-    feed_forward: [w1:0:gate:in=x, w3:0:up:in=x, w2:1:down]
----
-model_types: [bamba]
-shared_input_verified_model_types: [bamba]
-pre_lm_head_norm_module: model.final_layernorm
-outside: [model.embed_tokens:embedding, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - input_layernorm: input_layernorm:!:norm
-    mamba: [in_proj:0, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
-    pre_ff_layernorm: pre_ff_layernorm:!:norm
-    feed_forward: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
----
 model_types: [xlstm]
 shared_input_verified_model_types: [xlstm]
 pre_lm_head_norm_module: backbone.out_norm
@@ -65,7 +37,7 @@ module_tree:
     norm_ffn: norm_ffn:!:norm
     ffn: [proj_up_gate:0:gate:in=x, proj_up:0:up:in=x, proj_down:1:down]
 ---
-# Kept: attention.output, feed_forward.value (its weight is read without calling it).
+# Two projections are kept, because the model rescales their weights in place when it first runs.
 model_types: [rwkv]
 pre_lm_head_norm_module: rwkv.ln_out
 outside: [rwkv.embeddings:embedding, head:head]
@@ -81,6 +53,41 @@ module_tree:
     ln2: ln2:!:norm
     feed_forward: [key:0:up, receptance:0, value:!, time_mix_key:!, time_mix_receptance:!]
 ---
+model_types: [lfm2]
+shared_input_verified_model_types: [lfm2]
+layer_modules_strict: false
+pre_lm_head_norm_module: model.embedding_norm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - operator_norm: operator_norm:!:norm
+    conv:
+      in_proj: in_proj:0
+      out_proj: out_proj:0
+      conv: conv:!
+    self_attn:
+      [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o, q_layernorm:!,
+       k_layernorm:!]
+    ffn_norm: ffn_norm:!:norm
+    feed_forward: [w1:0:gate:in=x, w3:0:up:in=x, w2:1:down]
+---
+model_types: [bamba]
+shared_input_verified_model_types: [bamba]
+layer_modules_strict: false
+pre_lm_head_norm_module: model.final_layernorm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    mamba: [in_proj:0, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
+    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
+    pre_ff_layernorm: pre_ff_layernorm:!:norm
+    feed_forward: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
 model_types: [falcon_h1]
 shared_input_verified_model_types: [falcon_h1]
 pre_lm_head_norm_module: model.final_layernorm
@@ -90,10 +97,22 @@ module_tree:
   - layers
   - "#"
   - input_layernorm: input_layernorm:!:norm
-    mamba: [in_proj:0, out_proj:1, dt_bias:!, A_log:!, D:!, conv1d:!]
+    mamba: [in_proj:0, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
     self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
     pre_ff_layernorm: pre_ff_layernorm:!:norm
     feed_forward: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+---
+model_types: [lfm3]
+shared_input_verified_model_types: [lfm3]
+extends: lfm2
+replace:
+  self_attn:
+    [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!, g_proj:!]
+add:
+  self_attn: []
+  post_operator_norm: post_operator_norm:!:norm
+  feed_forward: []
+  post_ffn_norm: post_ffn_norm:!:norm
 ---
 model_types: [nemotron_h]
 shared_input_verified_model_types: [nemotron_h]
@@ -111,33 +130,16 @@ module_tree:
         [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, up_proj:0:up, in_proj:0, o_proj:1:o,
          down_proj:1:down, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
       gate: gate:!
+      fc1_latent_proj: fc1_latent_proj:0
       experts:
         "#": [up_proj:0:up, down_proj:1:down]
+      fc2_latent_proj: fc2_latent_proj:0
       shared_experts: [up_proj:0:up, down_proj:1:down]
----
-model_types: [lfm3]
-shared_input_verified_model_types: [lfm3]
-extends: lfm2
-layer_modules_strict: false
-replace:
-  self_attn:
-    [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!, g_proj:!]
-add:
-  operator_norm: []
-  conv:
-    in_proj: in_proj:0
-    out_proj: out_proj:0
-    conv: conv:!
-  self_attn: []
-  post_operator_norm: post_operator_norm:!:norm
-  feed_forward: []
-  post_ffn_norm: post_ffn_norm:!:norm
 ---
 model_types: [lfm2_moe]
 shared_input_verified_model_types: [lfm2_moe]
 extends: lfm2
 dynamic_expert_index: num_experts
-layer_modules_strict: false
 replace:
   feed_forward:moe:
     "": [w1:0:gate:in=x, w3:0:up:in=x, w2:1:down]
@@ -145,12 +147,6 @@ replace:
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     expert_bias: expert_bias:!
-add:
-  operator_norm: []
-  conv:
-    in_proj: in_proj:0
-    out_proj: out_proj:0
-    conv: conv:!
 ---
 # Kept: mamba.dt_proj (its weight is read without calling it).
 model_types: [jamba]
@@ -175,12 +171,8 @@ module_tree:
       experts:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
-# Kept: mamba.x_proj_weight, mamba.dt_proj_weight, mamba_decoder.mamba.x_proj_weight,
-# mamba_decoder.mamba.dt_proj_weight (it holds a matrix but is no linear module).
-# Kept: shared_transf.self_attn.q_proj, shared_transf.self_attn.k_proj,
-# shared_transf.self_attn.v_proj, shared_transf.self_attn.o_proj,
-# shared_transf.feed_forward.gate_proj, shared_transf.feed_forward.up_proj,
-# shared_transf.feed_forward.down_proj (several modules share its weight).
+# The attention block that several layers share is kept, since one stored matrix has many inputs.
+# Mamba's x_proj and dt_proj are bare parameters here, and are kept too.
 model_types: [zamba]
 layer_modules_strict: false
 pre_lm_head_norm_module: model.final_layernorm
@@ -202,35 +194,7 @@ module_tree:
       [mamba.in_proj:0, mamba.out_proj:1, input_layernorm:!, mamba.x_proj_weight:!,
        mamba.dt_proj_weight:!, mamba.dt_proj_bias:!, mamba.A_log:!, mamba.D:!, mamba.conv1d:!]
 ---
-# Kept: shared_transformer.self_attn.q_proj, shared_transformer.self_attn.k_proj,
-# shared_transformer.self_attn.v_proj, shared_transformer.self_attn.o_proj,
-# shared_transformer.feed_forward.gate_up_proj,
-# shared_transformer.feed_forward.gate_up_proj_adapter_list.0.0,
-# shared_transformer.feed_forward.gate_up_proj_adapter_list.0.1,
-# shared_transformer.feed_forward.down_proj,
-# shared_transformer.feed_forward.gate_up_proj_adapter_list.1.0,
-# shared_transformer.feed_forward.gate_up_proj_adapter_list.1.1 (several modules share its weight).
-model_types: [zamba2]
-layer_modules_strict: false
-pre_lm_head_norm_module: model.final_layernorm
-outside: [model.embed_tokens:embedding, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - input_layernorm: input_layernorm:!:norm
-    mamba: [in_proj:0, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
-    shared_transformer:
-      [input_layernorm:!, self_attn.q_proj:!, self_attn.k_proj:!, self_attn.v_proj:!,
-       self_attn.o_proj:!, pre_ff_layernorm:!, feed_forward.gate_up_proj:!,
-       feed_forward.gate_up_proj_adapter_list.0.0:!, feed_forward.gate_up_proj_adapter_list.0.1:!,
-       feed_forward.down_proj:!, feed_forward.gate_up_proj_adapter_list.1.0:!,
-       feed_forward.gate_up_proj_adapter_list.1.1:!]
-    linear: linear:0
-    mamba_decoder:
-      [mamba.in_proj:0, mamba.out_proj:1, input_layernorm:!, mamba.norm:!, mamba.dt_bias:!,
-       mamba.A_log:!, mamba.D:!, mamba.conv1d:!]
----
+# The router is a small MLP, and is kept whole. Queries and keys are mixed, so neither has a role.
 model_types: [zaya]
 shared_input_verified_model_types: [zaya]
 dynamic_expert_index: num_experts
@@ -244,22 +208,61 @@ module_tree:
   - "#"
   - input_layernorm: input_layernorm:!:norm
     self_attn:
-      [qkv_proj.q_proj:0:q:k:in=x, qkv_proj.k_proj:0:q:k:in=x, qkv_proj.v_proj_current:0:v:in=x,
-       qkv_proj.v_proj_delayed:0:v:in=x, o_proj:1:o, qkv_proj.conv_qk_depthwise:!,
+      [qkv_proj.q_proj:0:in=x, qkv_proj.k_proj:0:in=x, qkv_proj.v_proj_current:0:in=x,
+       qkv_proj.v_proj_delayed:0:in=x, o_proj:1:o, qkv_proj.conv_qk_depthwise:!,
        qkv_proj.conv_qk_grouped:!, qk_norm:!]
     post_attention_residual_scale: post_attention_residual_scale:!
     post_attention_layernorm: post_attention_layernorm:!:norm
     mlp:moe:
       gate:
-        [down_proj:0, router_mlp.fc1:1:up, router_mlp.fc2:2:up, router_mlp.norm:!,
-         router_mlp.out_proj:!, router_states_scale:!, balancing_biases:!]
+        [down_proj:!, router_mlp.fc1:!, router_mlp.fc2:!, router_mlp.norm:!, router_mlp.out_proj:!,
+         router_states_scale:!, balancing_biases:!]
       experts:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     post_mlp_residual_scale: post_mlp_residual_scale:!
 ---
+# The attention block that several layers share is kept, since one stored matrix has many inputs.
+# Here "#" numbers its adapters, one for each layer that uses the block.
+model_types: [zamba2]
+layer_modules_strict: false
+pre_lm_head_norm_module: model.final_layernorm
+outside: [model.embed_tokens:embedding, lm_head:head]
+module_tree:
+  - model
+  - layers
+  - "#"
+  - input_layernorm: input_layernorm:!:norm
+    mamba: [in_proj:0, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
+    shared_transformer:
+      input_layernorm: input_layernorm:!
+      self_attn:
+        "": [q_proj:!, k_proj:!, v_proj:!, o_proj:!]
+        linear_q_adapter_list:
+          "#": ["0:!", "1:!"]
+        linear_k_adapter_list:
+          "#": ["0:!", "1:!"]
+        linear_v_adapter_list:
+          "#": ["0:!", "1:!"]
+      pre_ff_layernorm: pre_ff_layernorm:!
+      feed_forward:
+        "": [gate_up_proj:!, down_proj:!]
+        gate_up_proj_adapter_list:
+          "#": ["0:!", "1:!"]
+    linear: linear:0
+    mamba_decoder:
+      [mamba.in_proj:0, mamba.out_proj:1, input_layernorm:!, mamba.norm:!, mamba.dt_bias:!,
+       mamba.A_log:!, mamba.D:!, mamba.conv1d:!]
+---
 model_types: [lfm2_vl]
 shared_input_verified_model_types: [lfm2_vl]
 extends: lfm2
+tree_from: text_config
+decoder_prefix: model.language_model.layers
+outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
+---
+model_types: [lfm3_vl]
+shared_input_verified_model_types: [lfm3_vl]
+extends: lfm3
 tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
@@ -269,12 +272,6 @@ shared_input_verified_model_types: [nemotron_h_omni]
 extends: nemotron_h
 tree_from: text_config
 decoder_prefix: language_model.model.layers
-remove: [lm_head]
-outside: [language_model.lm_head, vision_model:subtree, multi_modal_projector:subtree]
----
-model_types: [lfm3_vl]
-shared_input_verified_model_types: [lfm3_vl]
-extends: lfm3
-tree_from: text_config
-decoder_prefix: model.language_model.layers
-outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
+outside:
+  [language_model.lm_head:head, vision_model:subtree, vision_final_layernorm,
+   multi_modal_projector:subtree, audio_tower:subtree, embed_audio:subtree]

@@ -165,12 +165,6 @@ extends: aria_text
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
-model_types: [minimax_m3_vl]
-shared_input_verified_model_types: [minimax_m3_vl]
-extends: minimax_m3_vl_text
-decoder_prefix: model.language_model.layers
-outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
----
 model_types: [muse_glimmer]
 shared_input_verified_model_types: [muse_glimmer]
 extends: gemma2
@@ -199,10 +193,15 @@ replace:
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 add:
-  self_attn: [q_norm:!, k_norm:!, g_proj:!]
+  self_attn: [g_proj:!]
 outside: [model.vision_model:subtree, model.multi_modal_projector]
 ---
-# Kept: mlp.shared_experts (it holds a matrix but is no linear module).
+model_types: [minimax_m3_vl]
+shared_input_verified_model_types: [minimax_m3_vl]
+extends: minimax_m3_vl_text
+decoder_prefix: model.language_model.layers
+outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
+---
 model_types: [inkling_mm_model]
 shared_input_verified_model_types: [inkling_mm_model]
 extends: inkling_text
@@ -211,7 +210,7 @@ outside: [model.audio_tower:subtree, model.vision_tower:subtree]
 ---
 model_types: [ernie4_5_vl_moe]
 shared_input_verified_model_types: [ernie4_5_vl_moe]
-extends: glm4_moe
+extends: qwen2_moe
 decoder_prefix: model.language_model.layers
 dynamic_expert_index: [moe_num_experts, num_experts]
 replace:
@@ -237,6 +236,7 @@ outside: [model.vision_tower:subtree, model.audio_tower:subtree]
 model_types: [muse_spark]
 shared_input_verified_model_types: [muse_spark]
 dynamic_expert_index: num_local_experts
+layer_modules_strict: false
 pre_lm_head_norm_module: model.language_model.norm
 outside:
   [model.vision_tower:subtree, model.language_model.embed_tokens:embedding,
@@ -251,6 +251,7 @@ module_tree:
     post_attention_residual_gate: post_attention_residual_gate:!
     pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
     mlp:moe:
+      "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
       gate: gate:!
       pre_expert_proj: pre_expert_proj:0
       pre_expert_norm: pre_expert_norm:!

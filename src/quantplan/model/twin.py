@@ -169,15 +169,18 @@ def _small(
         return value
     if TOKEN.fullmatch(name) and value >= VOCABULARY:
         return tokens.setdefault(value, VOCABULARY - 1 - len(tokens))
+    if name in QUERY_HEADS:
+        return heads
     for pattern, limit in LIMITS.items():
         if re.fullmatch(pattern, name):
             return min(value, limit)
-    if SHARED_HEADS.fullmatch(name):
+    one_for_each_key = HEADS.fullmatch(name) and value == old.get("num_key_value_heads")
+    if SHARED_HEADS.fullmatch(name) or one_for_each_key:
         queries = old.get(name.replace("key_heads", "value_heads")) if "key_heads" in name else None
         grouped = value < (queries or _first(old, QUERY_HEADS) or 0)
         return min(value, max(heads // 2, 1) if grouped else heads)
     if HEADS.fullmatch(name):
-        return heads if name in QUERY_HEADS else min(value, heads)
+        return min(value, heads)
     if name in HIDDEN or (WIDTH.fullmatch(name) and name != "kv_channels"):
         return widths.get(value, min(value, 64))
     return value

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from torch import nn
 from transformers import PreTrainedConfig
 
 from quantplan.audit.draft.observe import Observation
@@ -56,21 +57,27 @@ def _final_norm(seen: Observation) -> str | None:
 def _outside(seen: Observation) -> list[str]:
     model = seen.model
     marks = {model.get_input_embeddings(): ":embedding", model.get_output_embeddings(): ":head"}
-    busy = {
-        ".".join(name.split(".")[:n]) for name in seen.calls for n in range(name.count(".") + 2)
-    }
+    paths = [name.split(".") for name in seen.calls]
+    busy = {".".join(parts[: n + 1]) for parts in paths for n in range(len(parts))}
+    # Towers that text never enters, and lists whose length is the config's choice.
+    wholes = [
+        name
+        for name, module in seen.modules.items()
+        if name not in busy or isinstance(module, nn.ModuleList)
+        if any(child.state_dict() for child in module.children())
+    ]
     entries = []
     for key in model.state_dict():
+        owner = key.rpartition(".")[0]
+        module = seen.modules[owner]
         if any(inside(key, prefix) for prefix in seen.prefixes):
             continue
-        parts = key.split(".")
-        above = [".".join(parts[:n]) for n in range(1, len(parts))]
-        name = next((module for module in above if module not in busy), ".".join(parts[:-1]))
-        module = seen.modules[name]
-        if not any(child.state_dict() for child in module.children()):
-            entries.append(name + marks.get(module, ""))
-        else:  # a tower that text never enters, or a tensor that a parent holds itself
-            entries.append(key if name in busy else f"{name}:subtree")
+        if whole := next((name for name in wholes if inside(owner, name)), None):
+            entries.append(f"{whole}:subtree")
+        elif module in marks or not any(child.state_dict() for child in module.children()):
+            entries.append(owner + marks.get(module, ""))
+        else:
+            entries.append(key)
     return entries
 
 
@@ -80,7 +87,7 @@ def _expert_fields(seen: Observation) -> list[str]:
     counts = [experts.expert_count(m) for m in inner if experts.is_experts(m)]
     counts = counts or [len(list(seen.modules[name].children())) for name in seen.routed]
     text: PreTrainedConfig = seen.model.config.get_text_config(decoder=True)
-    equal = [name for name, value in text.to_dict().items() if value == max(counts)]
+    equal = [name for name, value in text.to_dict().items() if counts and value == max(counts)]
     names = [name for name in equal if "experts" in name] or equal
     if len(names) > 1 and "experts" not in names[0]:
         return []

@@ -22,8 +22,8 @@ def shortest(fields: Fields, parents: dict[str, Definition]) -> Fields:
                 choices.append(changes)
         except QuantplanError:  # its declarations clash with the changes
             continue
-    best = min(choices, key=lambda changes: len(str(changes)), default=fields)
-    return best if len(str(best)) < 0.75 * len(str(fields)) else fields
+    best = min(choices, key=_length, default=fields)
+    return best if _length(best) < 0.75 * _length(fields) else fields
 
 
 def meaning(definition: Definition) -> tuple[Any, ...]:
@@ -32,11 +32,17 @@ def meaning(definition: Definition) -> tuple[Any, ...]:
     return (
         definition.decoder_prefixes,
         {s.template: {f for f in s.flags if not f.isdigit()} for s in effective.module_plan.specs},
+        [spec.template for spec in effective.module_plan.specs if not spec.parent],
         [set(subset) for subset in effective.simple_layer_modules()],
         set(definition.outside_owners),
         definition.pre_lm_head_norm_module,
         definition.layer_modules_strict,
     )
+
+
+def _length(fields: Fields) -> int:
+    """A removal sends the reader to the parent, so it counts as a line."""
+    return len(str(fields)) + 60 * len(fields.get("remove", ()))
 
 
 def _one_tree(definition: Definition) -> bool:

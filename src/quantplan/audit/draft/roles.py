@@ -12,6 +12,7 @@ from quantplan.model.shell import inside
 from quantplan.plan.grammar import join
 
 NARROW = 32  # no group is smaller, and fewer rows than this save nothing
+IDLE = "it never ran on text"
 EXPERT_ROLES = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 
 
@@ -121,7 +122,7 @@ def _doubt(seen: Observation, name: str) -> str | None:
     if name in seen.tracer.borrowed:
         return "its weight is read without calling it"
     if name not in seen.calls:
-        return "it never ran on text"
+        return IDLE
     if name not in seen.tracer.choosers and not seen.is_plain(name):
         return "it does more than multiply by its weight"
     if seen.calls[name].input.shape[-1] % NARROW:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from graphlib import TopologicalSorter
 from typing import Any
 
-from quantplan.audit.draft.roles import Layer, Owner
+from quantplan.audit.draft.roles import IDLE, Layer, Owner
 from quantplan.model.shell import inside
 from quantplan.plan.grammar import ROLES, join
 
@@ -25,20 +25,20 @@ def merge(layers: list[Layer]) -> Layer:
 
 
 def _merged(path: str, layers: list[Layer]) -> Owner:
-    views = [layer[path] for layer in layers if path in layer]
-    differs = {
-        other
-        for layer in layers
-        for other in layer
-        if path in layer and other not in layer[path].same_input
-    }
+    having = [layer for layer in layers if path in layer]
+    having = [layer for layer in having if layer[path].doubt != IDLE] or having
+    views = [layer[path] for layer in having]
+    peers = frozenset().union(*(view.same_input for view in views))
+    # Alternatives never meet, but each may share its input with a module that both layers have.
+    alike = (layer[peer].same_input for layer in layers for peer in peers if peer in layer)
+    unlike = (layer.keys() - layer[path].same_input for layer in having)
     return replace(
         views[0],
         quantize=all(view.quantize for view in views),
         # A role that some layers add, such as keys that double as values, is not its own.
         roles=min((view.roles for view in views if view.roles), key=len, default=frozenset()),
         after=frozenset().union(*(view.after for view in views)),
-        same_input=frozenset().union(*(view.same_input for view in views)) - differs,
+        same_input=peers.union(*alike).difference(*unlike),
         doubt=next((view.doubt for view in views if view.doubt), None),
     )
 
@@ -59,7 +59,7 @@ def _mapping(owners: Layer, parent: str, layers: list[Layer]) -> dict[str, Any]:
     branches: dict[str, Layer] = {}
     for path, owner in owners.items():
         first, *rest = _below(path, parent).split(".")
-        if rest and rest[0].isdigit():  # sublayers in a list take turns with their neighbours
+        if len(rest) > 1 and rest[0].isdigit():  # sublayers in a list take turns with their neighbours
             first = join(first, rest[0])
         elif routed and parent and not rest and not any(path in layer for layer in routed):
             first = ""  # the dense alternative to the experts
