@@ -66,6 +66,8 @@ def prepare(options: argparse.Namespace, workspace: Path, bits: int, method: str
 
 def run_ours(workspace: Path, out: Path) -> Cost:
     """The two stages are called directly, so that no cache can answer for them."""
+    for leftover in (".scratch", "build/quantized"):
+        shutil.rmtree(workspace / leftover, ignore_errors=True)
     costs = [measure(["quantplan", "stage", name], workspace) for name in ("quantize", "export")]
     (workspace / "build/quantized").rename(out)
     seconds, cpu_seconds, peaks = zip(*costs, strict=True)
