@@ -25,9 +25,10 @@ def model_dtype(manifest: pa.Table) -> str:
     return FLOATS[max(counts, default=(0, "BF16"))[1]][0]
 
 
-def _where(names: Iterable[str]) -> str:
+def _where(names: Sequence[str]) -> str:
     """The values that each # of a pattern takes: `0-29`, or `3-60 × 0-255`."""
-    return " × ".join(spans(column) for column in zip(*map(indices, names), strict=True))
+    numbers, axes = indices(".".join(names)), len(indices(names[0]))
+    return " × ".join(spans(numbers[axis::axes]) for axis in range(axes))
 
 
 def collapsed(names: Iterable[str]) -> list[str]:
@@ -78,9 +79,10 @@ def count_coverage(
 ) -> dict[str, Any]:
     """Each key counts once, however many modules it feeds."""
     fates, alike = _fates(rows, targets), defaultdict(list)
-    columns = (manifest[name].to_pylist() for name in ("key", "dtype", "shape", "nbytes"))
-    for key, dtype, shape, nbytes in zip(*columns, strict=True):
-        alike[collapse(key), dtype, tuple(shape), nbytes, fates[key]].append(key)
+    shapes = pc.binary_join(manifest["shape"].cast(pa.list_(pa.string())), ", ")
+    columns = (manifest["key"], manifest["dtype"], shapes, manifest["nbytes"])
+    for key, dtype, shape, nbytes in zip(*(column.to_pylist() for column in columns), strict=True):
+        alike[collapse(key), dtype, shape, nbytes, fates[key]].append(key)
     counts: dict[str, dict[str, Counter[str]]] = defaultdict(lambda: defaultdict(Counter))
     keys = defaultdict(list)
     for (pattern, dtype, shape, nbytes, (region, fate)), names in sorted(alike.items()):
@@ -89,14 +91,16 @@ def count_coverage(
             {
                 "count": len(names),
                 "indices": _where(names),
-                "tensor": f"{dtype} {list(shape)}",
+                "tensor": f"{dtype} [{shape}]",
                 "region": region,
                 "fate": fate,
             }
         )
     decoded = (r for r in rows if fates[r.key][1] == "transformed" and r.rows and not r.is_scale)
 
-    used = {declarations.of(row) for row in rows if row.region == "decoder"}
+    conversions = {r.key: r.conversion for r in rows if r.conversion and "tied" not in r.conversion}
+    specs = (declarations.of(row) for row in rows if row.region == "decoder")
+    used = {spec.template for spec in specs if spec}
     leaves = (spec for spec in declarations.plan.module_plan.specs if not spec.container)
     return {
         "checked_against_model": not any(DECLARED in row.conversion for row in rows),
@@ -105,9 +109,9 @@ def count_coverage(
         "quantized_matrices": len(targets),
         "weights_to_decode": sum(row.rows * row.columns for row in decoded),
         "regions": {r: {f: dict(cell) for f, cell in cells.items()} for r, cells in counts.items()},
-        "conversions": dict(Counter(c for _, c in {(r.key, r.conversion) for r in rows} if c)),
+        "conversions": dict(Counter(conversions.values())),
         "tied": {row.tensor: row.key for row in rows if "tied" in row.conversion},
-        "unused_declarations": [spec.template for spec in leaves if spec not in used],
+        "unused_declarations": [spec.template for spec in leaves if spec.template not in used],
         "keys": dict(keys),
     }
 

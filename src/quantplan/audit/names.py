@@ -14,7 +14,7 @@ def collapse(name: str) -> str:
 
 
 def indices(name: str) -> list[int]:
-    return [int(index) for index in _INDEX.findall(name)]
+    return list(map(int, _INDEX.findall(name)))
 
 
 def spans(numbers: Iterable[int]) -> str:
