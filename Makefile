@@ -38,5 +38,5 @@ $(VENV)/.test: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@ $(VENV)/.run
 
 $(VENV)/.launchers: $(VENV)/.test
-	$(INSTALL) --editable '.[joblib,submitit]'
+	$(INSTALL) --editable '.[joblib,ray,submitit]'
 	touch $@

@@ -6,9 +6,11 @@ model:
   trust_remote_code: false
 method:
   name: drift
-  damping: 0.01
-  alpha: 0.5
-  beta: 0.5
+  rotate: false
+  damping: 0.05
+  alpha: 0.75
+  beta: 0.75
+  ridge: 10.0
 scheme:
   grid: int
   bits: 4

@@ -1,2 +1,3 @@
 name: gptq
-damping: 0.01
+rotate: false
+damping: 0.05

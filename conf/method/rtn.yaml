@@ -1,1 +1,2 @@
 name: rtn
+rotate: false

@@ -1,4 +1,4 @@
-from quantplan.pipeline.cli import main
+from quantplan.pipeline.cli import entry
 
 if __name__ == "__main__":
-    raise SystemExit(main())
+    entry()

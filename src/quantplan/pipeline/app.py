@@ -1,5 +1,6 @@
 """The Hydra app behind `quantplan run`."""
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,6 @@ def _task(workspace: Path, typed_in: Path, config: DictConfig) -> Point:
     try:
         run_job(workspace, folder, resolve(config, overrides, workspace, typed_in), label)
     except (QuantplanError, OSError) as error:
-        print(f"{label}failed: {error}", flush=True)
+        print(f"{label}failed: {error}", file=sys.stderr)
         return folder, overrides, str(error)
     return folder, overrides, None

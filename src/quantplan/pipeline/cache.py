@@ -7,7 +7,7 @@ from contextlib import ExitStack, chdir, contextmanager
 from pathlib import Path
 
 from dvc.exceptions import DvcException
-from dvc.repo import Repo
+from dvc.repo import Repo, lock_repo
 from dvc_data.hashfile.gc import gc
 
 from quantplan.errors import QuantplanError, some
@@ -19,7 +19,7 @@ from quantplan.pipeline.verdict import check_kl
 @contextmanager
 def _locked(workspace: Path) -> Iterator[Repo]:
     try:
-        with Repo(str(workspace)) as repo, repo.lock:
+        with Repo(str(workspace)) as repo, lock_repo(repo):
             yield repo
     except DvcException as error:
         raise QuantplanError(str(error)) from None

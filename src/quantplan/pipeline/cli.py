@@ -1,8 +1,8 @@
 """The `quantplan` command. It imports nothing heavy, so that help and plans come at once."""
 
 import argparse
+import atexit
 import errno
-import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -88,8 +88,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if rest:  # argparse stops collecting at an option in their midst
         options["overrides"] += rest
     try:
-        status = options.pop("command")(**options) or 0
-        sys.stdout.flush()
+        try:
+            return options.pop("command")(**options) or 0
+        finally:
+            sys.stdout.flush()
     except KeyboardInterrupt:
         print("error: Interrupted. Run the same command again to go on.", file=sys.stderr)
         return 130
@@ -101,9 +103,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             raise
         print(f"error: {message}", file=sys.stderr)
         return 2
-    finally:
-        gc.freeze()  # or Python's exit spends seconds taking torch and transformers apart
-    return status
+
+
+def entry() -> None:
+    """Run `main`, and leave without the seconds that taking torch and transformers apart costs."""
+    status = main()
+    if sys.argv[1] == "run":
+        sys.exit(status)  # Hydra's launchers stop their workers while Python shuts down
+    atexit._run_exitfuncs()
+    os._exit(status)
 
 
 def _explain(error: Exception) -> str | None:

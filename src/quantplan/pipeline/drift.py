@@ -10,7 +10,11 @@ from quantplan.pipeline.settings import PARAMS, Settings
 def ignored_edits(workspace: Path, settings: Settings) -> str | None:
     """A warning, if conf/ is newer than params.yaml and would give other values."""
     written = (workspace / PARAMS).stat().st_mtime_ns
-    if all(path.stat().st_mtime_ns <= written for path in workspace.glob("conf/**/*.yaml")):
+    conf = workspace / "conf"
+    newer = (path for path in conf.rglob("*.yaml") if path.stat().st_mtime_ns > written)
+    # A group's file sets only that group, and config.yaml may set anything.
+    edited = tuple("" if path.parent == conf else f"{path.parent.name}." for path in newer)
+    if not edited:
         return None
     from quantplan.pipeline.compose import compose_settings, params_of  # Hydra is slow to load
 
@@ -22,13 +26,13 @@ def ignored_edits(workspace: Path, settings: Settings) -> str | None:
     changes = [
         f"{name} is {value} there but {ours.get(name, 'absent')} here"
         for name, value in composed.items()
-        if name not in ours or ours[name] != value
+        if name.startswith(edited) and (name not in ours or ours[name] != value)
     ]
     if not changes:
         return None
     return (
         f"warning: conf/ was edited, but `dvc repro` reads only {PARAMS}: {some(changes, 5)}. "
-        f"Run `quantplan compose` to take the edit over, or `touch {PARAMS}` to dismiss it."
+        f"Run `quantplan compose [OVERRIDES]` to use the edit, or `touch {PARAMS}` to dismiss it."
     )
 
 

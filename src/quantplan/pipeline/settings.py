@@ -115,7 +115,9 @@ def parse_settings(values: Any) -> Settings:
     try:
         settings = TypeAdapter(Settings).validate_python(values)
     except ValidationError as error:
-        raise QuantplanError(_describe(error.errors()[0])) from None
+        # A misspelt name also leaves the right one missing, which is the less useful half.
+        fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
+        raise QuantplanError(_describe(fault)) from None
     if settings.engine.nodes > 1 and settings.engine.rendezvous is None:
         raise QuantplanError("engine.nodes needs engine.rendezvous=HOST:PORT, on one of the nodes.")
     if not isinstance(settings.method.get("name"), str):
@@ -124,7 +126,9 @@ def parse_settings(values: Any) -> Settings:
 
 
 def _describe(fault: Mapping[str, Any]) -> str:
-    name = ".".join(map(str, fault["loc"])) or "The file of settings"
+    name = ".".join(map(str, fault["loc"]))
+    if not name:
+        return f"{PARAMS} holds no settings. Run `quantplan compose` to write it anew."
     if fault["type"] == "unexpected_keyword_argument":
         # The value is not shown, since it may be a secret.
         return f"{name} is not a setting. Remove it, or see docs/settings.md for the names."

@@ -1,0 +1,3 @@
+name: awq
+rotate: false
+exponents: 10

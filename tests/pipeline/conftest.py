@@ -1,0 +1,64 @@
+"""One finished run of a tiny Llama, which each test gets a copy of."""
+
+import shlex
+import subprocess
+import sys
+import tempfile
+
+import forking
+import pytest
+import torch
+from tiny import tiny_checkpoint
+from workspaces import REPOSITORY, Workspace, install
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models") / "llama"
+    return tiny_checkpoint(folder, dtype=torch.bfloat16, num_hidden_layers=4)
+
+
+@pytest.fixture(scope="session")
+def tiny_settings(llama):
+    data = ("calibration.samples=8", "calibration.length=32")
+    data += ("evaluation.samples=2", "evaluation.length=32")
+    return (f"model.source={llama}", "method=gptq", "device=cpu", *data)
+
+
+@pytest.fixture(scope="session")
+def environment(tmp_path_factory):
+    """The wheel, installed, with a `quantplan` that starts from a fork. test_install has none."""
+    folder = install(REPOSITORY, tmp_path_factory.mktemp("environment"))
+    with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 100 bytes or so
+        address = f"{short}/socket"
+        scripts = folder / "bin"
+        client = shlex.join([sys.executable, "-S", forking.__file__, address])
+        (scripts / "quantplan").rename(scripts / "entry")
+        for name, line in {"forked": client, "quantplan": f"{client} {scripts}/entry"}.items():
+            (scripts / name).write_text(f'#!/bin/sh\nexec {line} "$@"\n')
+            (scripts / name).chmod(0o755)
+        serve = [scripts / "python", "-P", forking.__file__, address]
+        with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                assert server.stdout.readline() == "ready\n"
+                yield folder
+            finally:
+                server.kill()
+
+
+@pytest.fixture(scope="session")
+def first_run(tmp_path_factory, environment, tiny_settings):
+    workspace = Workspace(tmp_path_factory.mktemp("first"), environment, tiny_settings).init()
+    result = workspace.repro()
+    workspace.commit()
+    return workspace, result
+
+
+@pytest.fixture
+def finished(first_run, tmp_path):
+    return first_run[0].copy(tmp_path / "workspace")
+
+
+@pytest.fixture
+def empty(tmp_path, environment, tiny_settings):
+    return Workspace(tmp_path / "empty", environment, tiny_settings).init()

@@ -1,0 +1,100 @@
+"""The commands that need no run of the pipeline."""
+
+import gc
+import json
+import subprocess
+import sys
+
+import pytest
+from workspaces import REPOSITORY
+
+from quantplan.pipeline.cli import main
+from quantplan.pipeline.devices import Gpu
+from quantplan.pipeline.jobs import one_gpu
+
+
+@pytest.fixture
+def quantplan(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        found = main([str(argument) for argument in arguments])
+        gc.unfreeze()
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("arguments", "absent"),
+    [
+        (["--help"], {"torch", "dvc", "hydra", "pydantic", "pyarrow", "rich"}),
+        (["plan", "llama"], {"torch", "transformers", "dvc", "hydra", "huggingface_hub"}),
+        (["stage", "survey"], {"torch", "transformers", "dvc", "hydra"}),
+    ],
+)
+def test_light_commands_import_nothing_heavy(tmp_path, arguments, absent):
+    params = (REPOSITORY / "params.yaml").read_text()
+    (tmp_path / "params.yaml").write_text(params.replace("device: auto", "device: cpu"))
+    command = [sys.executable, "-X", "importtime", "-m", "quantplan", *arguments]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "quantplan.pipeline.cli" in imported
+    assert not absent & imported
+
+
+def test_plan_takes_a_type_or_a_folder(quantplan, llama):
+    assert "q_proj" in quantplan("plan", llama) == quantplan("plan", "llama", "--method", "gptq")
+    assert json.loads(quantplan("plan", "llama", "--json"))["decoder_prefixes"] == ["model.layers"]
+    assert "nearest: llama" in quantplan("plan", "llamma", status=2)
+    assert "choose from" in quantplan("plan", "llama", "--method", "gptx", status=2)
+
+
+def test_explain_follows_the_scheme(quantplan, llama):
+    key = "model.layers.1.mlp.down_proj.weight"
+    assert "int4" in quantplan("explain", llama, key)
+    assert "int3" in quantplan("explain", llama, key, "scheme.bits=3")
+
+
+def test_a_draft_lands_in_the_workspace_and_is_used(quantplan, llama, tmp_path, monkeypatch):
+    quantplan("init", ".")
+    monkeypatch.chdir("conf")
+    quantplan("draft", llama)
+    drafted = tmp_path / "definitions" / "llama.yaml"
+    drafted.write_text(drafted.read_text() + "pre_lm_head_norm: x\n")
+    assert str(drafted) in quantplan("plan", llama, status=2)
+
+
+def test_score_agrees_with_the_pipeline_and_a_source_scores_zero(quantplan, first_run, llama):
+    workspace, _ = first_run
+    checkpoint = workspace.root / "build" / "quantized"
+    ours = json.loads(quantplan("score", llama, checkpoint, *workspace.settings))
+    assert ours["kl"] == pytest.approx(workspace.report("metrics")["kl"], rel=1e-3)
+    itself = json.loads(quantplan("score", llama, llama, *workspace.settings))
+    assert (itself["kl"], itself["top1_agreement"]) == (0, 1)
+
+
+def test_init_keeps_what_is_there(quantplan, tmp_path):
+    assert "quantplan init" in quantplan("run", status=2)
+    (tmp_path / ".gitignore").write_text("notes")
+    quantplan("init", ".")
+    assert (tmp_path / ".gitignore").read_text().startswith("notes\n/build/\n")
+    (tmp_path / "params.yaml").write_text("mine")
+    assert "already has" in quantplan("init", ".", status=2)
+    assert (tmp_path / "params.yaml").read_text() == "mine"
+    assert "There is no stage" in quantplan("stage", "../survey", status=2)
+    assert "holds the workspace" in quantplan("run", "hydra.run.dir=.", status=1)
+    assert (tmp_path / "params.yaml").read_text() == "mine"
+
+
+def test_jobs_take_a_gpu_each_and_give_it_back(tmp_path):
+    visible = [Gpu("H100", "first", "2"), Gpu("H100", "second", "5")]
+    with one_gpu(tmp_path, visible) as first:
+        with one_gpu(tmp_path, visible) as second:
+            assert [job["CUDA_VISIBLE_DEVICES"] for job in (first, second)] == ["2", "5"]
+        with one_gpu(tmp_path, visible) as third:
+            assert third == second
+    with one_gpu(tmp_path, []) as without:
+        assert without == {}
