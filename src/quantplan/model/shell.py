@@ -109,6 +109,8 @@ def make_unstored(model: PreTrainedModel, names: list[str], device: torch.device
         put(model, name, torch.zeros_like(tensors[name], device=device))
     models = submodels(model)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
-        for owner in dict.fromkeys(name.rpartition(".")[0] for name in names):
+        # A parent may fill in its children's buffers, so it follows them, as in the loader.
+        above = {".".join(n.split(".")[:depth]) for n in names for depth in range(n.count(".") + 1)}
+        for owner in sorted(above, reverse=True):
             nearest = max((n for n in models if inside(owner, n)), key=len)
             models[nearest]._init_weights(model.get_submodule(owner))
