@@ -242,6 +242,21 @@ def test_our_reader_gives_the_dequantized_model(tmp_path, model_type, format_nam
     )
 
 
+@pytest.mark.parametrize(
+    ("format_name", "prefix"), [("compressed_tensors", ""), ("gptq", "transformer.")]
+)
+def test_keys_of_a_bare_base_model_get_their_prefix_where_loaders_need_it(
+    tmp_path, format_name, prefix
+):
+    model = tiny_model("gpt2")
+    job = Job.of(save(model.transformer, tmp_path / "source"))
+    job.export(tmp_path / "out", format_name)
+    after = tensors_of(tmp_path / "out")
+    assert f"{prefix}wte.weight" in after and all(key.startswith(prefix) for key in after)
+    loaded = load_whole(open_quantized(tmp_path / "out"))
+    assert torch.equal(logits(loaded), logits(job.dequantized(model)))
+
+
 def test_a_square_conv1d_in_fp8_is_not_read_transposed(tmp_path):
     model = tiny_model("gpt2")
     job = Job.of(save(model, tmp_path / "source"), replace(INT4, grid="fp8", bits=8, group_size=-1))

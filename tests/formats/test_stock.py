@@ -18,12 +18,14 @@ from safetensors.torch import load_file, save_file
 from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from transformers import AutoModelForCausalLM
 
+from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
 from quantplan.formats import gptq
 from quantplan.formats.read import open_quantized
 from quantplan.formats.rehearse import rehearse
 from quantplan.formats.reload import reload
 from quantplan.model.loader import load_whole
+from quantplan.targets import Scheme
 
 FP8 = {"grid": "fp8", "bits": 8, "group_size": -1}
 NVFP4 = {"grid": "nvfp4", "group_size": 16}
@@ -180,3 +182,23 @@ def test_reads_what_compressed_tensors_itself_wrote(tmp_path, caplog, preset):
     ours = load_whole(open_quantized(tmp_path)).state_dict()
     torch.testing.assert_close(ours, {k: model.state_dict()[k] for k in ours}, rtol=0, atol=0)
     assert ("only its weights" in caplog.text) == (preset in ("W8A8", "FP8_DYNAMIC"))
+
+
+def test_smollm2_reloads_exactly(tmp_path):
+    try:
+        job = Job.of("HuggingFaceTB/SmolLM2-135M", Scheme(group_size=64))
+    except QuantplanError as error:
+        pytest.skip(f"needs the Hub or its cache: {error}")
+    codes = {}
+    for target in job.targets:
+        groups = job.weights.read(target.keys[0]).float().unflatten(1, (-1, 64))
+        scales = (groups.abs().amax(-1) / 7).bfloat16()
+        levels = (groups / scales[..., None]).round().clamp(-8, 7).flatten(1)
+        codes[target.name] = Codes(target.scheme, (levels + 8).byte(), scales)
+    job.export(tmp_path / "out", codes=codes)
+    report = reload(tmp_path / "out", "transformers", PREFIXES)
+    assert (report["layers"], report["missing_keys"], report["max_logit_difference"]) == (
+        "all",
+        0,
+        0,
+    )

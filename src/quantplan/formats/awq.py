@@ -23,6 +23,8 @@ from quantplan.formats.packing import (
 QUANT_METHOD = "awq"
 CONFIG_COPIES: tuple[str, ...] = ()
 PACKAGES: tuple[str, ...] = ("gptqmodel", "accelerate")
+NEEDS_PREFIX = True
+KERNEL_DTYPE: torch.dtype | None = torch.bfloat16
 
 ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the output that each nibble of a word holds
 NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each output

@@ -27,6 +27,8 @@ from quantplan.targets import Scheme
 QUANT_METHOD = "compressed-tensors"
 CONFIG_COPIES: tuple[str, ...] = ()
 PACKAGES: tuple[str, ...] = ("compressed_tensors",)
+NEEDS_PREFIX = False
+KERNEL_DTYPE: torch.dtype | None = None
 
 LAYOUTS = {
     "int": "pack-quantized",
@@ -35,8 +37,10 @@ LAYOUTS = {
     "mxfp4": "mxfp4-pack-quantized",
 }
 SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
-SIDE_PARTS = ("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx")
-SIDE_PARTS += ("weight_global_scale", "input_scale", "input_zero_point", "input_global_scale")
+SIDE_PARTS = (
+    *("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale"),
+    *("input_scale", "input_zero_point", "input_global_scale"),
+)
 
 
 def pack(codes: Codes) -> dict[str, Tensor]:
@@ -103,8 +107,8 @@ def entries(
     source = weights.checkpoint.source
     sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
     groups = (config.get("config_groups") or {}).values()
-    layouts = {group.get("format") or config.get("format") for group in groups}
-    unknown = layouts - {*LAYOUTS.values(), "int-quantized", "naive-quantized", "dense", None}
+    layouts = {group.get("format") or config.get("format") or "dense" for group in groups}
+    unknown = layouts - {*LAYOUTS.values(), "int-quantized", "naive-quantized", "dense"}
     if unknown or sparsity != "dense" or config.get("transform_config"):
         raise QuantplanError(
             f"{source} uses {min(unknown, default='sparse storage or run-time transforms')}, which "

@@ -1,7 +1,7 @@
 """A large model cut to one layer of each layout, with its config and its files left as they are."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -12,16 +12,16 @@ from quantplan.model.loader import StreamedModel
 def repeated_layers(streamed: StreamedModel, prefixes: Sequence[str]) -> list[str]:
     """The decoder layers that are built and stored like an earlier one."""
     lineage, weights = streamed.lineage, streamed.weights
-    sources = [(tensor, recipe.sources) for tensor, recipe in lineage.recipes.items()]
+    sources = [(tensor, list(recipe.sources)) for tensor, recipe in lineage.recipes.items()]
     sources += [
-        (f"{owner}.{part}", keys.values()) for (owner, part), keys in lineage.stacks.items()
+        (f"{owner}.{part}", list(keys.values())) for (owner, part), keys in lineage.stacks.items()
     ]
-    shapes = defaultdict(set)
+    shapes: dict[str, set[Any]] = defaultdict(set)
     for tensor, names in sources:
         stored = (weights.stored[key] for name in names for key in weights.entries[name].keys)
         shapes[tensor.rpartition(".")[0]] |= {(s.dtype, s.shape) for s in stored}
 
-    first: dict[Hashable, str] = {}
+    first: dict[tuple[Any, ...], str] = {}
     layers = streamed.layers(prefixes)
     for layer in layers:
         modules = streamed.model.get_submodule(layer).named_modules(prefix=layer)
@@ -30,7 +30,7 @@ def repeated_layers(streamed: StreamedModel, prefixes: Sequence[str]) -> list[st
     return [layer for layer in layers if layer not in first.values()]
 
 
-def _switches(module: nn.Module) -> Hashable:
+def _switches(module: nn.Module) -> tuple[Any, ...]:
     """They tell apart, say, the layer that keeps its keys and values for later layers."""
     return tuple((name, v) for name, v in vars(module).items() if isinstance(v, bool | str))
 

@@ -67,14 +67,17 @@ def export(
         convert = StreamedModel(changed, trust_remote_code=trust_remote_code).read
     items = list(ledger.items(weights, rows, targets, store, convert))
     items.sort(key=lambda item: dot_natural_key(item.keys[0]))
+    prefix = _missing_prefix(rows) if writer.NEEDS_PREFIX else ""
+    whole = {row["tensor"] for row in rows}
     record: list[dict[str, Any]] = []
 
     def parts() -> Iterator[dict[str, Tensor]]:
         for item in items if quiet else track(items, "Exporting", len(items)):
             written = []
             for part in _parts(item, store, writer):
-                written += list(part)
-                yield part
+                named = {key if key in whole else prefix + key: t for key, t in part.items()}
+                written += list(named)
+                yield named
             fields = {"fate": item.fate, "reason": item.reason, "written": written}
             record.extend({"key": key} | fields for key in item.keys)
 
@@ -90,6 +93,13 @@ def export(
         files = {CONFIG: _json(config)} | dict.fromkeys(writer.CONFIG_COPIES, _json(quantization))
         _write_side_files(weights, folder, files | dict(texts or {}))
     return pa.Table.from_pylist(record, LEDGER).sort_by("key")
+
+
+def _missing_prefix(owners: list[ledger.Row]) -> str:
+    """What every key lacks, as GPT-2's lack `transformer.`, or nothing."""
+    loaded = (row for row in owners if row["tensor"] and "tied" not in row["conversion"])
+    prefixes = {row["tensor"].removesuffix(row["key"]) for row in loaded}
+    return prefixes.pop() if len(prefixes) == 1 else ""
 
 
 def _check_store(store: CodeStore, targets: list[Target]) -> None:

@@ -23,6 +23,8 @@ from quantplan.formats.packing import (
 QUANT_METHOD = "gptq"
 CONFIG_COPIES: tuple[str, ...] = ("quantize_config.json",)
 PACKAGES: tuple[str, ...] = ("gptqmodel", "optimum")
+NEEDS_PREFIX = True
+KERNEL_DTYPE: torch.dtype | None = torch.bfloat16
 
 # vLLM matches `dynamic` against its own fused modules, not against their parts.
 FUSED_NAMES = {

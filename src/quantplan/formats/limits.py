@@ -122,7 +122,7 @@ _LIMITS = (
     Limits(
         "gptq",
         "transformers",
-        {"int": Grid((2, 3, 4, 8), (*KERNEL_GROUPS, 16, 256, 512), True, ("linear", "conv1d"))},
+        {"int": Grid((2, 3, 4, 8), (*KERNEL_GROUPS, 16, 256, 512), True, ("linear",))},
         mixed=False,
         head=False,
         whole_words=True,

@@ -17,6 +17,8 @@ class Format(Protocol):
     QUANT_METHOD: str  # its name in `quantization_config`
     CONFIG_COPIES: tuple[str, ...]  # files that repeat that config
     PACKAGES: tuple[str, ...]  # what transformers needs in order to load it
+    NEEDS_PREFIX: bool  # whether its loaders miss keys that were saved from a bare base model
+    KERNEL_DTYPE: torch.dtype | None  # the type to try them in, if they do not run in every type
 
     def pack(self, codes: Codes) -> dict[str, torch.Tensor]: ...
 

@@ -68,9 +68,8 @@ def _choices(twin: "_Twin", targets: list[Target]) -> list[str]:
     for glob in dict.fromkeys(map(family, sorted(targets, key=lambda t: t.expert is None))):
         rest = [target for target in targets if not fnmatchcase(target.name, glob)]
         left = 1 - _size(rest) / _size(targets)
-        trials[f"{skip_rule(glob)}, which leaves {left:.0%} of the targeted weights as floats"] = (
-            rest
-        )
+        cost = f"leaves {left:.0%} of the targeted weights as floats"
+        trials[f"{skip_rule(glob)} after any rules of your own, which {cost}"] = rest
     working = (text for text, t in trials.items() if t and not twin.first_that_loads(t)[1].fault)
     if found := next(working, None):
         choices.append(found)
@@ -136,7 +135,8 @@ class _Twin:
                 trust_remote_code=trust,
                 quiet=True,
             )
-            ours = StreamedModel(open_quantized(out), trust_remote_code=trust)
+            dtype = FORMATS[self.format_name].KERNEL_DTYPE
+            ours = StreamedModel(open_quantized(out), "cpu", dtype, trust)
             return stock.compare(out, ours, trust)
 
     def _shrunk(self, targets: list[Target]) -> list[Target]:

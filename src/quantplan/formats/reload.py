@@ -24,11 +24,11 @@ def reload(
 ) -> dict[str, Any]:
     """Try stock transformers on an export. It must pass, unless another loader was asked for."""
     weights = open_quantized(folder)
-    # This stops on a missing tensor or a wrong shape, whichever loader is installed.
-    ours = StreamedModel(weights, trust_remote_code=trust_remote_code)
     writer = format_of(quantization_config(weights.checkpoint.config))
     if writer is None:
         raise QuantplanError(f"{folder} is not a quantized checkpoint. Export one first.")
+    # This stops on a missing tensor or a wrong shape, whichever loader is installed.
+    ours = StreamedModel(weights, "cpu", writer.KERNEL_DTYPE, trust_remote_code)
     if reason := stock.not_installed(writer):
         return stock.report(writer, loader, reason)
 
