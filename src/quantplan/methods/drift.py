@@ -22,8 +22,8 @@ class Drift(Gptq):
     name: ClassVar[str] = "drift"
     follows_original: ClassVar[bool] = True
 
-    alpha: float = 0.5  # how much of the error in a module's input to correct
-    beta: float = 0.5  # how much of the error in the residual stream
+    alpha: float = 0.75  # how much of the error in a module's input to correct
+    beta: float = 0.75  # how much of the error in the residual stream
     ridge: float = 10.0  # extra damping of the correction, in units of columns / tokens
 
     def __post_init__(self) -> None:

@@ -24,7 +24,7 @@ BLOCK = {"cpu": 64, "cuda": 128}  # columns to one call of the sweep kernel
 class Gptq(Method):
     name: ClassVar[str] = "gptq"
 
-    damping: float = 0.01
+    damping: float = 0.05  # as a share of a typical input's second moment
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -73,8 +73,8 @@ class IntGrid(Grid):
 
     def candidates(self) -> Scales:
         # The fewer the levels, the more clipping pays.
-        narrowest = {2: 0.3, 3: 0.5, 4: 0.65}.get(self.scheme.bits, 0.85)
-        factors = torch.linspace(1.05, narrowest, 16, device=self.most.device)
+        narrowest = {2: 0.3, 3: 0.5, 4: 0.7}.get(self.scheme.bits, 0.85)
+        factors = torch.linspace(1.1, narrowest, 24, device=self.most.device)
         return self._scaled(factors, shifts=(-0.5, 0.5))
 
     def _scaled(self, factors: Tensor, shifts: tuple[float, ...]) -> Scales:
