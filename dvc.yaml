@@ -85,10 +85,12 @@ stages:
     cmd: quantplan stage rehearse
     params:
       - format
+      - method.rotate
       - model.trust_remote_code
     deps:
       - build/stamps/rehearse.json
       - reports/pin.json
+      - reports/plan.json
       - build/manifest.parquet
       - build/owners.parquet
       - build/targets.parquet

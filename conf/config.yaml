@@ -7,6 +7,7 @@ defaults:
   - calibration: generated
   - evaluation: generated
   - _self_
+  - override hydra/job_logging: stdout  # a job's log.txt holds what its stages print
 
 device: auto
 engine:
@@ -22,6 +23,3 @@ hydra:
     dir: outputs/${now:%Y-%m-%d_%H-%M-%S_%f}
   sweep:
     dir: multirun/${now:%Y-%m-%d_%H-%M-%S_%f}
-  job_logging:
-    root:
-      handlers: [console]

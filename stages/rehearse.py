@@ -3,20 +3,28 @@
 from quantplan.artifacts import read_table, write_json
 from quantplan.checkpoint.weights import Weights
 from quantplan.formats.rehearse import rehearse
+from quantplan.methods.rotated import RotatedModel
 from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_checkpoint
 from quantplan.pipeline.settings import Settings
+from quantplan.plan.registry import load_definitions
 from quantplan.targets import targets_from
 
 
 def main(settings: Settings) -> None:
+    weights = Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST))
+    trust = settings.model.trust_remote_code
+    if settings.method.get("rotate"):
+        definition = load_definitions(paths.DEFINITIONS).for_config(weights.checkpoint.config)
+        plan = definition.effective(settings.method["name"])
+        RotatedModel(weights, plan, trust_remote_code=trust)  # refuses what it cannot keep exact
     report = rehearse(
-        Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST)),
+        weights,
         read_table(paths.OWNERS),
         targets_from(read_table(paths.TARGETS)),
         settings.format.name,
         settings.format.loader,
-        settings.model.trust_remote_code,
+        trust,
     )
     write_json(paths.REHEARSAL, report)
     write_json(paths.CLEARED, {})

@@ -10,6 +10,12 @@ import os
 import socket
 import sys
 
+LIBRARIES = """
+    transformers.models.llama.modeling_llama transformers.models.auto.modeling_auto
+    transformers.models.auto.tokenization_auto compressed_tensors numba pyarrow.parquet
+    pyarrow.dataset pyarrow.compute jsonschema ruamel.yaml matplotlib.figure dvc.repo
+"""
+
 
 def request(address, arguments):
     with socket.socket(socket.AF_UNIX) as server:
@@ -55,12 +61,8 @@ def serve(address):
     import signal
 
     gc.disable()
-    import compressed_tensors  # noqa: F401
-    import matplotlib.figure  # noqa: F401
-    import numba  # noqa: F401
-    import pyarrow.parquet  # noqa: F401
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
-
+    for name in LIBRARIES.split():
+        __import__(name)
     gc.freeze()
     gc.enable()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

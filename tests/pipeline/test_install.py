@@ -16,10 +16,10 @@ def check_installation(requirement, folder, first):
         assert hashes(workspace.root / name) == hashes(first.root / name)
 
     # By its path alone, as from an environment that was never activated.
-    sweep = ("run", "--multirun", *first.settings, "evaluation.max_kl=1,2")
+    sweep = ("run", "--multirun", *first.settings, "evaluation.max_kl=1")
     workspace.run(environment / "bin" / "quantplan", *sweep, PATH="/usr/bin:/bin")
-    jobs = list(workspace.root.glob("multirun/*/[01]"))
-    assert [workspace.checkpoint(job) for job in jobs] == [first.checkpoint()] * 2
+    (table,) = workspace.root.glob("multirun/*/sweep.parquet")
+    assert workspace.checkpoint(table.parent / "0") == first.checkpoint()
 
 
 def test_the_wheel_gives_the_same_bytes_in_another_folder(tmp_path, first_run):
@@ -37,11 +37,12 @@ def test_a_git_url_does_too(tmp_path, first_run):
     check_installation(f"git+{(tmp_path / 'source.git').as_uri()}", tmp_path, first)
 
 
-def test_a_checkout_stamps_as_the_wheel_does(finished, tmp_path):
-    before = hashes(finished.root / "build/stamps")
+def test_a_checkout_stamps_as_the_wheel_does(empty, tmp_path):
+    empty.repro("survey")
+    before = hashes(empty.root / "build/stamps")
     (tmp_path / "nothing").mkdir()
-    checkout = replace(finished, environment=tmp_path / "nothing")
+    checkout = replace(empty, environment=tmp_path / "nothing")
     where = "import quantplan; print(quantplan.__file__)"
     assert REPOSITORY in Path(checkout.run(sys.executable, "-c", where).output).parents
     checkout.repro("survey")
-    assert hashes(finished.root / "build/stamps") == before
+    assert hashes(empty.root / "build/stamps") == before

@@ -7,6 +7,7 @@ import shutil
 import pyarrow.parquet as pq
 import pytest
 import torch
+from tiny import tiny_checkpoint
 from transformers import AutoModelForCausalLM
 from workspaces import MODEL_ONLY, hashes
 
@@ -92,7 +93,7 @@ def test_editing_the_solver_reruns_quantize(finished):
     original = solver.read_text()
     try:
         solver.write_text(original + "# edited\n")
-        assert finished.repro("quantize", "reference").stages == ["plan", "quantize"]
+        assert finished.repro("quantize", "reference").stages == ["plan", "rehearse", "quantize"]
     finally:
         solver.write_text(original)
 
@@ -145,6 +146,14 @@ def test_an_unknown_model_type_is_refused_with_the_way_to_add_it(finished, llama
     result = finished.compose("model.source=novel").repro(fails=True)
     assert "'novel'" in result.output and "quantplan draft" in result.output
     assert result.stages == ["pin", "plan"]
+
+
+@pytest.mark.slow
+def test_a_model_that_cannot_be_rotated_is_refused_before_heavy_work(empty, tmp_path):
+    gemma = tiny_checkpoint(tmp_path / "gemma", "gemma2")  # it has a norm after each sublayer
+    result = empty.compose(f"model.source={gemma}", "method.rotate=true").repro(fails=True)
+    assert "method.rotate" in result.output
+    assert result.stages[-1] == "rehearse"
 
 
 @pytest.mark.slow

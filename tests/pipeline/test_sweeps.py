@@ -130,5 +130,6 @@ def test_the_ray_launcher(empty, first_run, tmp_path):
         prefix=isolated,
         HOME=str(tmp_path),
         RAY_USAGE_STATS_ENABLED="0",
+        RAY_USAGE_STATS_REPORT_URL="",  # or it may report that its reports are off
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # on Linux too, this keeps Ray on 127.0.0.1
     )

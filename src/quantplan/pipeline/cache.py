@@ -31,8 +31,8 @@ def save_checkpoint(workspace: Path, destination: Path) -> None:
     if destination.exists() and (destination.is_file() or any(destination.iterdir())):
         raise QuantplanError(f"{destination} already exists. Name a new or empty folder.")
     with chdir(workspace), _locked(workspace) as repo:
-        stale = [name for name, why in repo.status().items() if why != ["always changed"]]
-        if stale:
+        status = repo.status("report", with_deps=True)  # all but `verdict`, which is checked below
+        if stale := [name for name, why in status.items() if why != ["always changed"]]:
             raise QuantplanError(
                 f"{workspace} has no finished checkpoint for its settings ({some(stale)} must "
                 "run). Run `dvc repro` there, or name a job's folder with --from."

@@ -37,7 +37,7 @@ def ignored_edits(workspace: Path, settings: Settings) -> str | None:
 
 
 def _flat(values: dict[str, Any]) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in values.items():
         nested = isinstance(value, dict)
         flat |= {f"{name}.{key}": v for key, v in value.items()} if nested else {name: value}
