@@ -85,13 +85,13 @@ def test_what_rotation_would_change_is_refused_with_the_reason(tmp_path, family,
         rotated(tiny_checkpoint(tmp_path, family))
 
 
-def test_a_definition_that_hides_a_writer_is_caught_by_the_twin(tmp_path):
+def test_a_definition_that_misses_a_norm_is_caught_by_the_twin(tmp_path):
     weights = open_weights(tiny_checkpoint(tmp_path))
     layer = {
         "input_layernorm": "input_layernorm:!:norm",
         "self_attn": ["q_proj:0:q", "k_proj:0:k", "v_proj:0:v", "o_proj:1:o"],
-        "post_attention_layernorm": "post_attention_layernorm:!:norm",
-        "mlp": ["gate_proj:0:gate", "up_proj:0:up"],
+        "post_attention_layernorm": "post_attention_layernorm:!",
+        "mlp": ["gate_proj:0:gate", "up_proj:0:up", "down_proj:1:down"],
     }
     plan = load_definitions().for_type("llama").effective("rtn", ["model", "layers", "#", layer])
     with pytest.raises(QuantplanError, match="touches the residual stream"):

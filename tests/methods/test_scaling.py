@@ -24,7 +24,7 @@ FAMILIES = {
     "qwen2_moe": ([*NORMS, "mlp.shared_expert.up_proj.weight", "mlp.experts.gate_up_proj"], []),
     "gpt_oss": (NORMS, ["mlp.experts.down_proj"]),
     "llama4_text": ([*NORMS, "feed_forward.experts.gate_up_proj"], []),
-    "qwen3_next": ([*NORMS, V], []),
+    "qwen3_next": ([*NORMS, "mlp.shared_expert.up_proj.weight"], []),
     "gemma4_text": ([NORMS[0], UP], ["self_attn.o_proj.weight"]),
     "deepseek_v3": ([*NORMS, "mlp.experts.gate_up_proj"], []),
 }

@@ -1,11 +1,15 @@
+from dataclasses import asdict
+
 import pytest
 import torch
+import yaml
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
 
 from quantplan.codes import E2M1
 from quantplan.errors import QuantplanError
 from quantplan.methods.base import NonFinite
 from quantplan.methods.registry import METHODS, make_method
+from quantplan.project import project_root
 from quantplan.targets import Scheme
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
@@ -263,3 +267,9 @@ def test_starved_experts_lean_on_the_prior_and_only_they_are_named():
 def test_bad_settings_are_refused(name, settings, message):
     with pytest.raises(QuantplanError, match=message):
         make_method(name, **settings)
+
+
+@every_method
+def test_the_conf_file_holds_the_methods_own_defaults(name):
+    settings = yaml.safe_load((project_root() / f"conf/method/{name}.yaml").read_text())
+    assert settings == {"name": name} | asdict(make_method(name))

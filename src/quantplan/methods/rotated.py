@@ -13,7 +13,7 @@ from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError, some
 from quantplan.methods.probe import matrix_of, norm_readers, template, watching
 from quantplan.methods.rotation import Layout, Rotation
-from quantplan.model.experts import fused_parameters
+from quantplan.model.experts import fused_parameters, is_experts
 from quantplan.model.loader import StreamedModel
 from quantplan.model.shell import put
 from quantplan.model.twin import build_twin, twin_tokens
@@ -124,7 +124,9 @@ def _exact_layout(twin: Any, plan: EffectivePlan, layers: list[str], head: str) 
 def _writers(module: Any, layout: Layout, layer: str, embedding: Any) -> Iterator[str]:
     """By role; without one, as in a state-space mixer, whatever could write to the stream."""
     for path, child in module.named_modules():
-        if (matrix := matrix_of(child)) is not None:
+        if is_experts(child):
+            yield template(layout.plan, path)
+        elif (matrix := matrix_of(child)) is not None:
             roles, declared = layout.plan.roles(path), template(layout.plan, path)
             fits = (
                 len(matrix) == embedding.weight.shape[1] and declared not in layout.readers[layer]
