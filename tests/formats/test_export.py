@@ -190,7 +190,7 @@ def test_shards_are_bounded_indexed_and_the_same_every_time(tmp_path, llama):
     }
 
 
-def test_only_one_shard_is_ever_in_memory(tmp_path):
+def test_only_the_tensor_in_hand_is_ever_in_memory(tmp_path):
     made, alive = [], []
 
     def parts():
@@ -201,7 +201,7 @@ def test_only_one_shard_is_ever_in_memory(tmp_path):
             yield {str(i): tensor}
 
     write_shards(tmp_path, parts(), limit=400)
-    assert max(alive) == 5  # a full shard, and the tensor that does not fit it
+    assert max(alive) <= 2  # the one just made, and the one before it
 
 
 @pytest.mark.parametrize("fault", ["scale", "code", "float", "scheme"])

@@ -1,6 +1,7 @@
 """Codes and the pinned source, written as a checkpoint."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 from torch import Tensor
-from transformers.core_model_loading import dot_natural_key
 
 from quantplan.checkpoint.layout import CONFIG
 from quantplan.checkpoint.weights import Weights
@@ -20,7 +20,6 @@ from quantplan.formats import ledger
 from quantplan.formats.contents import Contents
 from quantplan.formats.registry import FORMATS, Format
 from quantplan.formats.shards import SHARD_BYTES, write_shards
-from quantplan.model.loader import StreamedModel
 from quantplan.progress import track
 from quantplan.targets import Target
 
@@ -63,10 +62,13 @@ def export(
     _check_store(store, targets)
     convert = None
     if RUNTIME_NAMES in layout:
+        # Only this layout needs transformers, whose import takes longer than a small export.
+        from quantplan.model.loader import StreamedModel
+
         changed = ledger.with_changes(weights, store)
         convert = StreamedModel(changed, trust_remote_code=trust_remote_code).read
     items = list(ledger.items(weights, rows, targets, store, convert))
-    items.sort(key=lambda item: dot_natural_key(item.keys[0]))
+    items.sort(key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(6), item.keys[0]))
     prefix = _missing_prefix(rows) if writer.NEEDS_PREFIX else ""
     whole = {row["tensor"] for row in rows}
     record: list[dict[str, Any]] = []

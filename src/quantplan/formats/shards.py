@@ -1,47 +1,77 @@
-"""Safetensors shards, written as their tensors arrive."""
+"""Safetensors shards, written as their tensors arrive.
+
+The library's writer needs a whole shard in memory. Here only the tensor in hand is.
+"""
 
 import json
 import shutil
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
-from safetensors.torch import save_file
+import torch
 from torch import Tensor
 
 from quantplan.checkpoint.layout import INDEX, SINGLE
+from quantplan.checkpoint.tensors import TORCH_DTYPES
 
 SHARD_BYTES = 2 * 10**9
+_DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+
+
+class _Shard:
+    """Tensors wait in a file for each element size. Widest first, every one ends up aligned."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.size = path, 0
+        self.keys: list[str] = []
+        self._waiting: dict[int, list[tuple[str, str, list[int], int]]] = defaultdict(list)
+
+    def add(self, key: str, tensor: Tensor) -> None:
+        dtype, shape, width = _DTYPE_NAMES[tensor.dtype], list(tensor.shape), tensor.element_size()
+        if dtype == "F4":  # torch counts pairs
+            shape[-1] *= 2
+        with self.path.with_suffix(f".{width}").open("ab") as spool:
+            spool.write(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        self._waiting[width].append((key, dtype, shape, tensor.nbytes))
+        self.keys.append(key)
+        self.size += tensor.nbytes
+
+    def close(self) -> None:
+        widths, end = sorted(self._waiting, reverse=True), 0
+        header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        for key, dtype, shape, nbytes in (row for w in widths for row in self._waiting[w]):
+            header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + nbytes]}
+            end += nbytes
+        text = json.dumps(header, separators=(",", ":")).encode()
+        text += b" " * (-len(text) % 8)
+        with self.path.open("wb") as file:
+            file.write(len(text).to_bytes(8, "little") + text)
+            for spool in (self.path.with_suffix(f".{width}") for width in widths):
+                with spool.open("rb") as tensors:
+                    shutil.copyfileobj(tensors, file)
+                spool.unlink()
 
 
 def write_shards(folder: Path, parts: Iterable[dict[str, Tensor]], limit: int) -> None:
-    """Hold at most one shard in memory. The tensors of a part stay in the same shard."""
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = size = 0
-
-    def flush() -> None:
-        save_file(held, folder / f"{len(shards)}.partial", {"format": "pt"})
-        shards.append(list(held))
-        held.clear()
-
+    """Fill shards of at most `limit` bytes. The tensors of a part stay in the same shard."""
+    shards = [_Shard(folder / "0.partial")]
     for part in parts:
-        nbytes = sum(tensor.nbytes for tensor in part.values())
-        if held and size + nbytes > limit:
-            flush()
-            size = 0
-        held |= {key: tensor.contiguous() for key, tensor in part.items()}
-        size, total = size + nbytes, total + nbytes
-    flush()
+        if shards[-1].keys and shards[-1].size + sum(t.nbytes for t in part.values()) > limit:
+            shards[-1].close()
+            shards.append(_Shard(folder / f"{len(shards)}.partial"))
+        for key, tensor in part.items():
+            shards[-1].add(key, tensor)
+    shards[-1].close()
 
-    count = len(shards)
-    names = [f"model-{i + 1:05}-of-{count:05}.safetensors" for i in range(count)]
-    index = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
-    text = json.dumps(
-        {"metadata": {"total_size": total}, "weight_map": index}, indent=2, sort_keys=True
-    )
-    (folder / INDEX).write_text(text + "\n", "utf-8")
-    for i, name in enumerate(names if count > 1 else [SINGLE]):
-        # safetensors makes its files private; a server running as another user must read them.
-        shutil.copymode(folder / INDEX, (folder / f"{i}.partial").rename(folder / name))
-    if count == 1:
-        (folder / INDEX).unlink()
+    if len(shards) == 1:
+        shards[0].path.rename(folder / SINGLE)
+        return
+    files = {}
+    for number, shard in enumerate(shards, 1):
+        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        shard.path.rename(folder / name)
+        files |= dict.fromkeys(shard.keys, name)
+    index = {"metadata": {"total_size": sum(shard.size for shard in shards)}, "weight_map": files}
+    (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n", "utf-8")
