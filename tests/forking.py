@@ -12,7 +12,7 @@ import sys
 
 LIBRARIES = """
     transformers.models.llama.modeling_llama transformers.models.auto.modeling_auto
-    transformers.models.auto.tokenization_auto compressed_tensors numba pyarrow.parquet
+    transformers.models.auto.tokenization_auto compressed_tensors pyarrow.parquet
     pyarrow.dataset pyarrow.compute jsonschema ruamel.yaml matplotlib.figure dvc.repo
 """
 

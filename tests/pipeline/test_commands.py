@@ -76,7 +76,7 @@ def test_score_agrees_with_the_pipeline_and_a_source_scores_zero(quantplan, firs
     assert (itself["kl"], itself["top1_agreement"]) == (0, 1)
 
 
-def test_init_keeps_what_is_there(quantplan, tmp_path):
+def test_commands_refuse_the_wrong_folder_and_keep_what_is_there(quantplan, tmp_path):
     assert "quantplan init" in quantplan("run", status=2)
     (tmp_path / ".gitignore").write_text("notes")
     quantplan("init", ".")
@@ -84,6 +84,7 @@ def test_init_keeps_what_is_there(quantplan, tmp_path):
     (tmp_path / "params.yaml").write_text("mine")
     assert "already has" in quantplan("init", ".", status=2)
     assert (tmp_path / "params.yaml").read_text() == "mine"
+    assert "not a job's folder" in quantplan("save", "--from", "conf", "saved", status=2)
     assert "There is no stage" in quantplan("stage", "../survey", status=2)
     assert "holds the workspace" in quantplan("run", "hydra.run.dir=.", status=1)
     assert (tmp_path / "params.yaml").read_text() == "mine"

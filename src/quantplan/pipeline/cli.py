@@ -43,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(commands.save)
     add("destination", metavar="DEST", type=Path)
-    add("--from", dest="job", type=Path, default=Path(), help="a job's folder to copy from")
+    add("--from", dest="job", type=Path, help="a job's folder to copy from")
 
     add = command(commands.plan, opens_model=True)
     add("model", metavar="MODEL", help="a Hub id, a folder or a model type")

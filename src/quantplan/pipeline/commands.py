@@ -49,11 +49,13 @@ def compose(overrides: list[str]) -> None:
     write_params(workspace, params_of(compose_settings(workspace, overrides), workspace))
 
 
-def save(destination: Path, job: Path) -> None:
+def save(destination: Path, job: Path | None) -> None:
     """Copy the finished checkpoint out of the cache."""
     from quantplan.pipeline.cache import save_checkpoint
 
-    save_checkpoint(find_workspace(job), destination)
+    if job and nearest_workspace(job) != job.resolve():
+        raise QuantplanError(f"{job} is not a job's folder. Name one that has a params.yaml.")
+    save_checkpoint(find_workspace(job or Path()), destination)
     print(f"Saved the checkpoint to {destination}")
 
 

@@ -18,8 +18,6 @@ def nearest_workspace(start: Path) -> Path | None:
 
 
 def find_workspace(start: Path) -> Path:
-    if not start.is_dir():
-        raise QuantplanError(f"There is no folder {start}. Check its name.")
     if workspace := nearest_workspace(start):
         return workspace
     raise QuantplanError(
