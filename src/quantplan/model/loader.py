@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from types import SimpleNamespace
 
 import torch
@@ -63,6 +64,10 @@ class StreamedModel:
         }
         buffers = [n for n, _ in self.model.named_buffers(remove_duplicate=False) if n not in state]
         make_unstored(self.model, buffers + self.lineage.optional, self.device)
+        # A model takes its `device` from its first parameter, which may lie in an idle tower.
+        for tower in self.towers():
+            for name, first in islice(self.model.get_submodule(tower).named_parameters(tower), 1):
+                put(self.model, name, first.new_zeros((), device=self.device).expand_as(first))
 
     def names(self, module: str = "", with_experts: bool = True) -> list[str]:
         """The stored tensors under a module."""
@@ -89,7 +94,9 @@ class StreamedModel:
         return [f"{p}.{child}" for p in present for child, _ in modules[p].named_children()]
 
     def head(self) -> str:
-        head = self.model.get_output_embeddings()
+        # A wrapper may leave the head to the language model inside it.
+        heads = (model.get_output_embeddings() for model in submodels(self.model).values())
+        head = next((head for head in heads if head is not None), None)
         for name, module in self.model.named_modules():
             if module is head:
                 return name
