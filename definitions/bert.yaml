@@ -279,23 +279,6 @@ module_tree:
     intermediate: [dense:0:up]
     output: [dense:0:down]
 ---
-model_types: [reformer]
-shared_input_verified_model_types: [reformer]
-layer_modules_strict: false
-pre_lm_head_norm_module: reformer.encoder.layer_norm
-outside:
-  [reformer.embeddings.word_embeddings:embedding, reformer.embeddings.position_embeddings.weights,
-   lm_head.bias, lm_head.decoder:head]
-module_tree:
-  - reformer
-  - encoder
-  - layers
-  - "#"
-  - attention:
-      [self_attention.query:0:in=x, self_attention.key:0:in=x, self_attention.query_key:0:in=x,
-       self_attention.value:0:in=x, output.dense:1, layer_norm:!]
-    feed_forward: [dense.dense:0:up, output.dense:1:down, layer_norm:!]
----
 model_types: [bigbird_pegasus]
 shared_input_verified_model_types: [bigbird_pegasus]
 pre_lm_head_norm_module: model.decoder.layernorm_embedding
@@ -375,24 +358,3 @@ module_tree:
     fc2: fc2:0:down
     encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
     encoder_attn_layer_norm: encoder_attn_layer_norm:!
----
-# Cross-attention never runs on text alone, and is kept.
-model_types: [prophetnet]
-shared_input_verified_model_types: [prophetnet]
-outside:
-  [prophetnet.word_embeddings, prophetnet.decoder.word_embeddings:embedding,
-   prophetnet.decoder.position_embeddings, prophetnet.decoder.ngram_embeddings,
-   prophetnet.decoder.embeddings_layer_norm, lm_head:head]
-module_tree:
-  - prophetnet
-  - decoder
-  - layers
-  - "#"
-  - self_attn:
-      [query_proj:0:q:in=x, key_proj:0:k:in=x, value_proj:0:v:in=x, relative_pos_embeddings:0,
-       out_proj:1:o]
-    self_attn_layer_norm: self_attn_layer_norm:!:norm
-    feed_forward: [intermediate:0:up, output:1:down]
-    feed_forward_layer_norm: feed_forward_layer_norm:!:norm
-    cross_attn: [key_proj:!, value_proj:!, query_proj:!, out_proj:!]
-    cross_attn_layer_norm: cross_attn_layer_norm:!

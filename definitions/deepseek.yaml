@@ -89,13 +89,14 @@ module_tree:
        q_a_layernorm:!, kv_a_layernorm:!]
     mlps.1: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
+# q_proj serves both kinds of layer, and is convolved over tokens in the linear ones.
 model_types: [kimi_linear]
 shared_input_verified_model_types: [kimi_linear]
 extends: glm4_moe
 dynamic_expert_index: [num_experts, num_local_experts]
 replace:
   self_attn:
-    [q_proj:0:q:in=x, q_a_proj:0:q, kv_a_proj_with_mqa:0:k:v:in=x, k_proj:0:in=x, v_proj:0:in=x,
+    [q_proj:0:in=x, q_a_proj:0:q, kv_a_proj_with_mqa:0:k:v:in=x, k_proj:0:in=x, v_proj:0:in=x,
      forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
      forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
      b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, conv1d:!]

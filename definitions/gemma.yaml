@@ -123,13 +123,6 @@ extends: gemma3_text
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
-model_types: [shieldgemma2]
-shared_input_verified_model_types: [shieldgemma2]
-extends: gemma3_text
-tree_from: text_config
-decoder_prefix: model.language_model.layers
-outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
----
 model_types: [gemma4_unified]
 shared_input_verified_model_types: [gemma4_unified]
 extends: gemma4_unified_text

@@ -77,8 +77,7 @@ tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
-# Text never enters the cross-attention layers: their attention is kept, and their MLP is rounded
-# without calibration.
+# Text never enters the cross-attention layers, so their attention is kept.
 model_types: [mllama]
 shared_input_verified_model_types: [mllama]
 layer_modules_strict: false

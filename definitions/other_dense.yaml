@@ -67,21 +67,6 @@ model_types: [exaone4]
 shared_input_verified_model_types: [exaone4]
 extends: olmo2
 ---
-# Both kinds of expert lie outside transformers' experts interface, and are kept.
-model_types: [jetmoe]
-pre_lm_head_norm_module: model.norm
-outside: [model.embed_tokens:embedding, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - input_layernorm: input_layernorm:!:norm
-    self_attention:
-      [kv_proj:0:k:v, experts.router.layer:!, experts.input_linear:!, experts.output_linear:!,
-       experts.bias:!]
-    post_attention_layernorm: post_attention_layernorm:!:norm
-    mlp: [router.layer:!, input_linear:!, output_linear:!, bias:!]
----
 model_types: [diffllama]
 shared_input_verified_model_types: [diffllama]
 extends: llama
@@ -114,11 +99,15 @@ module_tree:
     - self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, gate_proj:0:in=x, o_proj:1:o]
       mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
+# The values also set the attention mask, so they do more than the role v says.
 model_types: [doge]
 shared_input_verified_model_types: [doge]
-extends: qwen3
+extends: llama
+replace:
+  self_attn:
+    [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:in=x, o_proj:1:o, q_norm:!, k_norm:!, dt_proj:!,
+     A:!]
 add:
-  self_attn: [dt_proj:!, A:!]
   mlp: [router_gate:!, down_embed:!, up_embed:!]
   input_residual: input_residual:!
   post_attention_residual: post_attention_residual:!

@@ -140,11 +140,15 @@ add:
   mlp: []
   post_mlp_layernorm: post_mlp_layernorm:!:norm
 ---
+# Checkpoints store the four in_proj matrices as one tensor, so they are kept together.
 model_types: [lara_mini]
 shared_input_verified_model_types: [lara_mini]
 extends: qwen3_5_text
 dynamic_expert_index: num_experts
 replace:
+  linear_attn:
+    [in_proj_qkv:!, in_proj_z:!, out_proj:0, in_proj_b:!, in_proj_a:!, norm:!, dt_bias:!, A_log:!,
+     conv1d:!]
   mlp:moe:
     gate: gate:!
     experts:
@@ -236,14 +240,17 @@ add:
   post_feedforward_layernorm: []
   feedforward_residual_gate: feedforward_residual_gate:!
 ---
+# q_proj serves both kinds of layer, and is convolved over tokens in the linear ones.
 model_types: [bailing_hybrid]
 shared_input_verified_model_types: [bailing_hybrid]
-extends: deepseek_v3
+extends: glm4_moe
 dynamic_expert_index: [num_experts, num_local_experts]
-add:
+replace:
   self_attn:
-    [k_proj:0:in=x, v_proj:0:in=x, forget_gate.f_proj:0:in=x, forget_gate.A_log:!,
-     forget_gate.dt_bias:!, b_proj:!, g_proj:!, o_norm:!, conv1d:!]
+    [q_proj:0:in=x, q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, k_proj:0:in=x, v_proj:0:in=x,
+     forget_gate.f_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o, forget_gate.A_log:!,
+     forget_gate.dt_bias:!, b_proj:!, q_a_layernorm:!, kv_a_layernorm:!, g_proj:!, o_norm:!,
+     conv1d:!]
 ---
 model_types: [inkling2_text]
 shared_input_verified_model_types: [inkling2_text]

@@ -51,7 +51,7 @@ module_tree:
       [key:0, value:0, receptance:0, output:!, time_decay:!, time_first:!, time_mix_key:!,
        time_mix_value:!, time_mix_receptance:!]
     ln2: ln2:!:norm
-    feed_forward: [key:0:up, receptance:0, value:!, time_mix_key:!, time_mix_receptance:!]
+    feed_forward: [key:0, receptance:0, value:!, time_mix_key:!, time_mix_receptance:!]
 ---
 model_types: [lfm2]
 shared_input_verified_model_types: [lfm2]
@@ -194,7 +194,8 @@ module_tree:
       [mamba.in_proj:0, mamba.out_proj:1, input_layernorm:!, mamba.x_proj_weight:!,
        mamba.dt_proj_weight:!, mamba.dt_proj_bias:!, mamba.A_log:!, mamba.D:!, mamba.conv1d:!]
 ---
-# The router is a small MLP, and is kept whole. Queries and keys are mixed, so neither has a role.
+# The router is a small MLP, and is kept whole. Queries and keys are mixed with each other, so
+# attention has no role tags.
 model_types: [zaya]
 shared_input_verified_model_types: [zaya]
 dynamic_expert_index: num_experts
@@ -209,7 +210,7 @@ module_tree:
   - input_layernorm: input_layernorm:!:norm
     self_attn:
       [qkv_proj.q_proj:0:in=x, qkv_proj.k_proj:0:in=x, qkv_proj.v_proj_current:0:in=x,
-       qkv_proj.v_proj_delayed:0:in=x, o_proj:1:o, qkv_proj.conv_qk_depthwise:!,
+       qkv_proj.v_proj_delayed:0:in=x, o_proj:1, qkv_proj.conv_qk_depthwise:!,
        qkv_proj.conv_qk_grouped:!, qk_norm:!]
     post_attention_residual_scale: post_attention_residual_scale:!
     post_attention_layernorm: post_attention_layernorm:!:norm

@@ -81,6 +81,14 @@ gemma4_unified: {text_config: *shared_kv, vision_config: {}, audio_config: {}}
 granitemoehybrid:
   - &granite_hybrid {num_hidden_layers: 2, layer_types: [linear_attention, full_attention]}
   - {<<: *granite_hybrid, num_local_experts: 0}
+gpt_neox_japanese: {num_hidden_layers: 2}
+inkling2_loop_text: &loop
+  num_hidden_layers: 4
+  layer_types: [hybrid_sliding, hybrid_sliding, hybrid, hybrid]
+  n_layers_per_attn_res_block: 1
+  loop_layer_index_start: 1
+  loop_layer_index_end: 3
+inkling2_loop: {text_config: *loop}
 hrm_text: {num_hidden_layers: 2}
 jamba: {attn_layer_period: 2, attn_layer_offset: 1, expert_layer_period: 2, expert_layer_offset: 1}
 lfm2: &lfm2 {num_hidden_layers: 2, layer_types: [conv, full_attention]}

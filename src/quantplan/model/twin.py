@@ -33,7 +33,7 @@ LIMITS = {
     r".*(experts_per_tok(en)?|moe_k|moe_top_?k|top_k_experts|shared_experts|o_groups)": 2,
     r".*(num_experts|local_experts|routed_experts|expert_num)": 4,
     r"n_group|topk_group|num_expert_group|(mamba_)?n_?groups": 1,
-    r"(sliding|attention|keep)_window(_size)?|window_size|local_attention|attention_chunk_size": 8,
+    r"(sliding|attention)_window(_size)?|window_size|local_attention|attention_chunk_size": 8,
     r"(mamba_)?chunk_size|.*(state_size|d_state)|heavily_compressed_attention|index_topk": 16,
     r"split_ngram_parts": 2,
     r".*feature_layer": 0,
@@ -89,7 +89,8 @@ def random_model(
         for parameter in model.parameters():
             if not parameter.is_floating_point():
                 continue
-            if parameter.ndim > 1:
+            # What peaks at exactly one is a norm or a table of sines, and is only disturbed.
+            if parameter.ndim > 1 and not (parameter.numel() and parameter.max() == 1):
                 parameter.normal_(std=0.05)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
@@ -169,6 +170,8 @@ def _small(
         return value
     if TOKEN.fullmatch(name) and value >= VOCABULARY:
         return tokens.setdefault(value, VOCABULARY - 1 - len(tokens))
+    if name == "max_position_embeddings" and old.get("rope_parameters"):
+        return value  # it sizes no table, and the rotary factors are checked against it
     if name in QUERY_HEADS:
         return heads
     for pattern, limit in LIMITS.items():

@@ -59,7 +59,9 @@ def _mapping(owners: Layer, parent: str, layers: list[Layer]) -> dict[str, Any]:
     branches: dict[str, Layer] = {}
     for path, owner in owners.items():
         first, *rest = _below(path, parent).split(".")
-        if len(rest) > 1 and rest[0].isdigit():  # sublayers in a list take turns with their neighbours
+        if (
+            len(rest) > 1 and rest[0].isdigit()
+        ):  # sublayers in a list take turns with their neighbours
             first = join(first, rest[0])
         elif routed and parent and not rest and not any(path in layer for layer in routed):
             first = ""  # the dense alternative to the experts

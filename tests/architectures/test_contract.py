@@ -1,0 +1,68 @@
+"""The whole contract: on some types of each family at every commit, and on the rest when asked."""
+
+from dataclasses import replace
+
+import contract
+import pytest
+from behaviour import check_order, check_roles
+from catalogue import PROVEN, SHIPPED, family, level
+from tiny import tiny_model, variants
+
+from quantplan.methods.registry import METHODS
+from quantplan.plan import edits
+from quantplan.plan.grammar import freeze_entry
+from quantplan.plan.registry import load_definitions
+
+REGISTRY = load_definitions()
+# One for each way of holding experts or state. These go through every method.
+HARD = """mixtral qwen2_moe qwen3_moe granitemoe gpt_oss llama4 deepseek_v3 glm4_moe qwen3_next
+qwen3_5 jamba gemma2 gemma3 gemma4_text phi3 gpt2 qwen3_vl llava deepseek_v4""".split()  # noqa: SIM905
+OTHERS = ["bart", "cohere2", "falcon_h1", "hunyuan_v1_dense", "mellum", "nemotron", "olmo2"]
+
+
+def subjects(model_type, folder):
+    models = [tiny_model(model_type, variant=n) for n in range(len(variants(model_type)))]
+    definition = REGISTRY.for_config(models[0].config.to_dict())
+    # The first is stored as publishers store it, and any other under its runtime names.
+    return [
+        contract.Subject(model, folder / str(n), definition, save_original_format=not n)
+        for n, model in enumerate(models)
+    ]
+
+
+def slow_unless(quick, names):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def test_every_family_is_tried_at_every_commit():
+    assert {family(REGISTRY, n) for n in HARD + OTHERS} == {family(REGISTRY, n) for n in SHIPPED}
+
+
+@pytest.mark.parametrize("model_type", slow_unless(HARD + OTHERS, PROVEN))
+def test_contract(tmp_path, model_type):
+    tried = subjects(model_type, tmp_path)
+    contract.check_all(tried, "drift")
+    if model_type in HARD:
+        for method in sorted(METHODS.keys() - {"drift"}):
+            contract.check_round_trip(tried[0], method)
+    assert level(model_type) == ("quantize" if tried[0].layout is None else "stock reload")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"self_attn": ["q_proj:0:k", "k_proj:0:q"]},
+        {"self_attn": ["k_proj:0:v", "v_proj:0:k"]},
+        {"mlp": ["gate_proj:0:up", "up_proj:0:gate"]},
+        {"self_attn": ["o_proj:0:o"]},
+        {"mlp": ["up_proj:2:up"]},
+    ],
+)
+def test_the_checks_notice_a_wrong_role_or_order(wrong):
+    llama, model = REGISTRY.for_type("llama"), tiny_model()
+    plan = replace(
+        llama, module_tree=edits.add(llama.module_tree, freeze_entry(wrong, ""))
+    ).effective()
+    with pytest.raises(AssertionError):
+        check_order(model, plan.decoder_prefixes, plan.simple_layer_modules())
+        check_roles(model, plan.decoder_prefixes, plan.module_plan)
