@@ -101,7 +101,7 @@ def test_only_outputs_added_to_the_stream_get_a_residual(model_type, overrides, 
 
 
 def test_experts_are_solved_on_their_routed_tokens(tmp_path, monkeypatch):
-    monkeypatch.setattr(routed, "CHUNK_BYTES", 3 * 4 * (64**2 + 128**2 + 3 * 64 * 128))
+    monkeypatch.setitem(routed.CHUNK_BYTES, "cpu", 3 * 4 * (64**2 + 128**2 + 3 * 64 * 128))
     source, tokens, method = tiny_model("mixtral"), tiny_tokens(8), spying(Gptq)
     records = Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens)
     finished = install(tiny_model("mixtral"), dequantized(tmp_path / "codes"))

@@ -25,7 +25,7 @@ def test_streamed_logits_are_those_of_a_plain_forward(tmp_path, model_type, wind
 
 @pytest.mark.parametrize("model_type", ["mixtral", "granitemoe", "gpt_oss", "llama4_text"])
 def test_experts_in_chunks_give_the_plain_logits(tmp_path, monkeypatch, model_type):
-    monkeypatch.setattr(routed, "CHUNK_BYTES", 1)
+    monkeypatch.setitem(routed.CHUNK_BYTES, "cpu", 1)
     model, tokens = tiny_model(model_type), tiny_tokens()
     with torch.no_grad():
         plain = model(tokens, use_cache=False).logits

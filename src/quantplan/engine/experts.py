@@ -56,7 +56,7 @@ class FusedExperts:
 
     def run(self, chunk_done: Callable[[], None]) -> list[Tensor]:
         """The module's outputs: for our passes, then for the original model's."""
-        for chunk in chunks(self._module):
+        for chunk in chunks(self._module, self._streamed.device):
             self._run_chunk(chunk)
             chunk_done()
         return [out for stream in (self._ours, self._theirs) if stream for out in stream.outputs()]

@@ -7,16 +7,17 @@ from quantplan.model import experts
 from quantplan.stream.passes import Pass
 from quantplan.stream.spill import Spill
 
-CHUNK_BYTES = 2**29
+CHUNK_BYTES = {"cpu": 2**25, "cuda": 2**29}
 """The float32 weights and second moments of one chunk; a solve needs a few times as much.
 
+A GPU needs many experts at once to stay busy; a CPU only pays for the pages.
 It is fixed, and not taken from free memory, so that a run can be repeated bit for bit.
 """
 
 
-def chunks(module: experts.Experts) -> list[range]:
+def chunks(module: experts.Experts, device: torch.device) -> list[range]:
     count, outer, inner = experts.expert_matrices(module)["down_proj"].shape
-    size = max(1, CHUNK_BYTES // (4 * (outer**2 + inner**2 + 3 * outer * inner)))
+    size = max(1, CHUNK_BYTES[device.type] // (4 * (outer**2 + inner**2 + 3 * outer * inner)))
     return [range(start, min(start + size, count)) for start in range(0, count, size)]
 
 

@@ -120,7 +120,7 @@ class Walk:
     def run_experts(self, name: str, waiting: list[Pass]) -> list[Tensor]:
         module = self.streamed.experts[name]
         routed = Routed(module, waiting, self.spill)
-        for chunk in chunks(module):
+        for chunk in chunks(module, self.streamed.device):
             stacks = self.streamed.read_experts(name, chunk)
             for index, expert in enumerate(chunk):
                 matrices = one(stacks, index)
