@@ -210,7 +210,7 @@ module_tree:
   - input_layernorm: input_layernorm:!:norm
     self_attn:
       [qkv_proj.q_proj:0:in=x, qkv_proj.k_proj:0:in=x, qkv_proj.v_proj_current:0:in=x,
-       qkv_proj.v_proj_delayed:0:in=x, o_proj:1, qkv_proj.conv_qk_depthwise:!,
+       qkv_proj.v_proj_delayed:0, o_proj:1, qkv_proj.conv_qk_depthwise:!,
        qkv_proj.conv_qk_grouped:!, qk_norm:!]
     post_attention_residual_scale: post_attention_residual_scale:!
     post_attention_layernorm: post_attention_layernorm:!:norm

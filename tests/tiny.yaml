@@ -70,6 +70,8 @@ gemma3n_text: &shared_kv
   num_kv_shared_layers: 2
 gemma4_text: &gemma4
   <<: *shared_kv
+  head_dim: 32
+  global_head_dim: 64
   attention_k_eq_v: true
   enable_moe_block: true
   num_experts: 4

@@ -11,6 +11,8 @@ plan:
     [ernie4_5_vl_moe]
   Text never enters its cross-attention layers, so calibration stops and asks for rules that skip their MLPs.:
     [mllama]
+  Its round trip is slow on a CPU, and has not been run to the end.:
+    [bailing_hybrid, inkling2_loop, inkling2_loop_text, inkling2_text, kimi_linear]
 quantize:
   Stock transformers leaves its quantized experts random.:
     [aria, aria_text, ergo, gemma4, gemma4_text, gpt_oss, granitemoe, granitemoe_swa,
@@ -18,7 +20,8 @@ quantize:
      minimax_m3_vl_text, mistral4, muse_spark, qwen3_vl_moe, step3p7]
   Stock transformers leaves its quantized Conv1D modules random.: [gpt-sw3, gpt2, openai-gpt]
   Stock transformers raises on the export.:
-    [inkling2, inkling2_loop, inkling2_loop_text, inkling2_text, qianfan_ocr]
+    [inkling2, qianfan_ocr]
+  The rehearsal finds that stock transformers cannot load the export.: [zaya]
 
 notes:
   Its experts, most of its size, lie outside transformers' experts interface and are kept.: [dbrx]

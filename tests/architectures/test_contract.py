@@ -14,10 +14,10 @@ from quantplan.plan.grammar import freeze_entry
 from quantplan.plan.registry import load_definitions
 
 REGISTRY = load_definitions()
-# One for each way of holding experts or state. These go through every method.
+# One for each way of holding experts or state.
 HARD = """mixtral qwen2_moe qwen3_moe granitemoe gpt_oss llama4 deepseek_v3 glm4_moe qwen3_next
 qwen3_5 jamba gemma2 gemma3 gemma4_text phi3 gpt2 qwen3_vl llava deepseek_v4""".split()  # noqa: SIM905
-OTHERS = ["bart", "cohere2", "falcon_h1", "hunyuan_v1_dense", "mellum", "nemotron", "olmo2"]
+OTHERS = ["bert", "cohere2", "falcon_h1", "hunyuan_v1_dense", "mellum", "nemotron", "olmo2"]
 
 
 def subjects(model_type, folder):
@@ -42,10 +42,14 @@ def test_every_family_is_tried_at_every_commit():
 def test_contract(tmp_path, model_type):
     tried = subjects(model_type, tmp_path)
     contract.check_all(tried, "drift")
-    if model_type in HARD:
-        for method in sorted(METHODS.keys() - {"drift"}):
-            contract.check_round_trip(tried[0], method)
     assert level(model_type) == ("quantize" if tried[0].layout is None else "stock reload")
+
+
+@pytest.mark.parametrize("model_type", slow_unless(["granitemoe", "phi3"], HARD))
+def test_every_other_method(tmp_path, model_type):
+    subject = subjects(model_type, tmp_path)[0]
+    for method in sorted(METHODS.keys() - {"drift"}):
+        contract.check_round_trip(subject, method)
 
 
 @pytest.mark.parametrize(

@@ -71,5 +71,6 @@ def test_a_draft_takes_unknown_code_through_the_contract(tmp_path, witness):
     assert ends == ("lexicon", "polish", "oracle")
 
     subject = contract.Subject(random_model(config, True), tmp_path, definition, trust=True)
-    contract.check_all([subject], "drift")
+    contract.check_all([subject], "gptq")
     assert subject.layout is not None
+    contract.check_round_trip(subject, "drift")  # whose two streams route their tokens apart

@@ -58,8 +58,8 @@ def prove_shared_inputs(
     """reports/shared_inputs.json: the probe on every layer of the model's twin."""
     effective = definition.effective(method)
     try:
-        twin = build_twin(config, trust_remote_code)
-        shared_plan = effective.shared_input_plan(twin.config.to_dict())  # type: ignore[operator]
+        twin: Any = build_twin(config, trust_remote_code)
+        shared_plan = effective.shared_input_plan(twin.config.to_dict())
         layers = {
             name: layer
             for name, layer in twin.named_modules()

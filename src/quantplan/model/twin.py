@@ -22,8 +22,14 @@ MOST_PARAMETERS = 200_000_000
 HIDDEN = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim")
 HEADS = re.compile(r"(?!.*(ngram|mem)).*(_heads|n_head|heads_per_layer|query_groups)")
 SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)")
-QUERY_HEADS = ("num_attention_heads", "decoder_attention_heads", "attention_heads", "n_head")
-QUERY_HEADS += ("n_heads", "num_heads", "num_decoder_attention_heads")
+QUERY_HEADS = (
+    "num_attention_heads",
+    "decoder_attention_heads",
+    "attention_heads",
+    "n_head",
+    "n_heads",
+    "num_heads",
+)
 WIDTH = re.compile(
     r"(?!.*(head|rotary|rope)).*(hidden_size|intermediate|embedding_size|_dim$|_rank$|width$).*"
     r"|.*(latent|forward|output|input)_size|.*channels?|d_ff|dff|dim_ff|[nd]_inner"

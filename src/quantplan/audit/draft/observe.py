@@ -1,5 +1,6 @@
 """What one forward pass shows about each module of a model."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ class Observation:
     model: Any
     modules: dict[str, nn.Module]
     calls: dict[str, Call]  # in the order of execution
+    times: Counter[str]  # how often each module ran
     prefixes: list[str]  # the lists of decoder layers
     tracer: Tracer
 
@@ -54,6 +56,10 @@ class Observation:
 
     def layers(self, prefix: str) -> list[str]:
         return [f"{prefix}.{index}" for index, _ in self.modules[prefix].named_children()]
+
+    def same_input(self, a: str, b: str) -> bool:
+        alike = self.times[a] == self.times[b] > 0
+        return alike and torch.equal(self.calls[a].input, self.calls[b].input)
 
     def is_plain(self, name: str) -> bool:
         """Whether the module did nothing but multiply by its weight and add its bias."""
@@ -81,11 +87,15 @@ def observe(model: Any) -> Observation:
     """Run a tiny model on text, once."""
     modules = dict(model.named_modules(remove_duplicate=False))
     stacks = list(_stacks(model))
-    tracer, calls = Tracer(model), {}
+    tracer = Tracer(model)
+    calls: dict[str, Call] = {}
+    times: Counter[str] = Counter()
 
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
         tracer.running.append(module)
-        first, *rest = (*args, *kwargs.values(), None)
+        times[name] += 1
+        values = [*args, *kwargs.values(), None]
+        first, rest = values[0], values[1:]
         if name.rpartition(".")[0] in stacks:
             tracer.mark(first, Flow(frozenset([STREAM])))
         calls.setdefault(name, Call(args, kwargs, tracer.flow(first)))
@@ -117,7 +127,7 @@ def observe(model: Any) -> Observation:
         raise QuantplanError(
             f"{type(model).__name__} calls no list of layers, so it has no decoder to describe."
         )
-    return Observation(model, modules, calls, prefixes, tracer)
+    return Observation(model, modules, calls, times, prefixes, tracer)
 
 
 def _stacks(module: nn.Module, path: str = "") -> Iterator[str]:

@@ -56,10 +56,7 @@ def describe_layer(seen: Observation, layer: str) -> Layer:
             doubt = _doubt(seen, name)
             rows = len(linears.oriented(module, module.weight))  # type: ignore[arg-type]
             quantize = not doubt and name not in seen.tracer.choosers and rows >= NARROW
-            alike = (
-                n for n in projections if call and torch.equal(seen.calls[n].input, call.input)
-            )
-            same_input = frozenset(map(relative, alike))
+            same_input = frozenset(relative(n) for n in projections if seen.same_input(n, name))
             owner = Owner(
                 quantize, frozenset(roles[name]), frozenset(after), same_input, doubt=doubt
             )

@@ -95,7 +95,7 @@ def _tree(tree: list[Any], indent: str) -> Iterator[str]:
         if isinstance(item, str):
             yield f"{indent}- {_scalar(item)}"
         else:
-            first, *rest = (_lines if isinstance(item, dict) else _tree)(item, indent + "  ")  # type: ignore[arg-type]
+            first, *rest = (_lines if isinstance(item, dict) else _tree)(item, indent + "  ")
             yield from [f"{indent}- {first.lstrip()}", *rest]
 
 
