@@ -1,10 +1,10 @@
 import pytest
 import torch
-
 from quantizing import Job, dequantized, install
+from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
+
 from quantplan import load
 from quantplan.formats.export import export
-from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
 BLOCKS = [
     ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],

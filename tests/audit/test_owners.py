@@ -1,13 +1,13 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from tiny import tiny_checkpoint
 from transformers import AutoModelForCausalLM
 
 from quantplan.audit.owners import map_owners
 from quantplan.checkpoint.weights import open_weights
 from quantplan.errors import QuantplanError
 from quantplan.model.loader import load_whole
-from tiny import tiny_checkpoint
 
 
 def owners(folder, prefix="model.layers"):

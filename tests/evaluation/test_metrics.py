@@ -1,10 +1,10 @@
 import pytest
 import torch
+from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
 from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
-from tiny import save, tiny_model, tiny_tokens
 
 
 def scored(tmp_path, source, other, tokens):

@@ -1,11 +1,11 @@
 import pytest
 import torch
+from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
 from quantplan.model.loader import StreamedModel
 from quantplan.stream import routed
 from quantplan.stream.walk import Walk
-from tiny import save, tiny_model, tiny_tokens
 
 
 def walk_logits(folder, tokens, windows, budget=None):

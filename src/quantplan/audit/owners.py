@@ -89,8 +89,8 @@ def _uses(streamed: StreamedModel) -> Iterator[Use]:
     for tensor, recipe in lineage.recipes.items():
         homes |= {key.rpartition(".")[0]: tensor.rpartition(".")[0] for key in recipe.sources}
     for key, renamed in lineage.unloaded.items():
-        owner = homes.get(key.rpartition(".")[0]) or homes.get(renamed.rpartition(".")[0])
-        yield Use(key, None, owner or None)
+        home = homes.get(key.rpartition(".")[0]) or homes.get(renamed.rpartition(".")[0])
+        yield Use(key, None, home or None)
 
 
 def _uses_of_tensor(streamed: StreamedModel, tensor: str) -> Iterator[Use]:

@@ -142,16 +142,19 @@ def validate(
         label = "+".join([names[0], *(name.rpartition(".")[2] for name in names[1:])])
         fused |= dict.fromkeys(names, label)
     fit = cache(limits.fit if limits else lambda scheme: scheme)
+    expert_root = declarations.plan.module_plan.expert_root
 
     def target(name: str, scheme: Scheme) -> Target:
         row = weight[name]
+        # The owners table numbers only fused experts; the plan knows those in a list of modules.
+        family = row.expert is None and row.path and expert_root(row.path)
         return Target(
             name=name,
             stored=row.stored,
             kind=row.kind,
             layer=row.layer,
             path=row.path or name,
-            expert=row.expert,
+            expert=int(family.rpartition(".")[2]) if family else row.expert,
             fused=fused.get(name, name),
             keys=keys[name],
             rows=row.rows,

@@ -35,7 +35,7 @@ class Dense:
     ) -> None:
         """With `stored`, the layer is finished: its codes are used, and nothing is solved."""
         self._targets = {target.name: target for target in targets}
-        self._modules = {name: model.get_submodule(name) for name in self._targets}
+        self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in self._targets}
         self._model, self._shared, self._residuals, self._solver = model, shared, residuals, solver
         self._original = {name: module.weight.data for name, module in self._modules.items()}
         self._quantized: dict[str, Tensor] = {}
@@ -89,7 +89,8 @@ class Dense:
         for ours in (p for p in waiting if not p.original):
             assert statistics is not None
             x, original, gap = inputs(ours.stop), None, None
-            if (paired := originals.get(ours.batch)) is not None:
+            paired = originals.get(ours.batch)
+            if paired is not None and inputs(paired.stop).shape == x.shape:
                 original = inputs(paired.stop)
                 if name in self._residuals:
                     gap = residual_gap(ours, paired, self._residuals[name]).to(weight.device)

@@ -71,7 +71,7 @@ class FusedExperts:
             assert ours is not None
             return (
                 ours.pick(expert, ours.hidden),
-                theirs and theirs.pick(expert, theirs.hidden),
+                theirs.pick(expert, theirs.hidden) if theirs else None,
                 None,
             )
 
@@ -82,7 +82,7 @@ class FusedExperts:
         def activations(expert: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
             assert ours is not None
             share = None if gap is None else ours.pick(expert, gap) * ours.gates[expert][:, None]
-            return inner[expert][0], theirs and inner[expert][1], share
+            return inner[expert][0], inner[expert][1] if theirs else None, share
 
         self._quantize(chunk, leaving, quantized, activations, None)
         for expert in chunk:

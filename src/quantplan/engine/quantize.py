@@ -66,11 +66,11 @@ def quantize(
     options = (device, compute_dtype(weights, device), trust_remote_code)
     rotated = RotatedModel(weights, plan, *options) if method.rotate else None
     streamed = rotated or StreamedModel(weights, *options)
-    by_layer: dict[str | None, list[Target]] = defaultdict(list)
+    heads = [target for target in targets if target.layer is None]
+    by_layer: dict[str, list[Target]] = defaultdict(list)
     for target in targets:
-        layer = None if target.layer is None else target.name.removesuffix(f".{target.path}")
-        by_layer[layer].append(target)
-    heads = by_layer.pop(None, [])
+        if target.layer is not None:
+            by_layer[target.name.removesuffix(f".{target.path}")].append(target)
 
     with joined_ranks(device) as ranks, open_journal(scratch, ranks) as journal:
         batches = _batches(
@@ -91,7 +91,7 @@ def quantize(
             for layer in walk.entered(passes, "Quantizing") if passes else ():
                 scheduler.run_layer(layer, by_layer.get(layer, []), passes)
             # Every layer if the method needs no data; otherwise those that text never reaches.
-            unreached = [name for name in by_layer if name and not journal.has(name)]
+            unreached = [name for name in by_layer if not journal.has(name)]
             for layer in track(unreached, "Quantizing without data", len(unreached)):
                 scheduler.run_layer(layer, by_layer[layer], [])
             for head in heads:

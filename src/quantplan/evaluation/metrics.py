@@ -28,6 +28,7 @@ def evaluate(
     """The metrics, and KL(source ‖ quantized) at each of `tokens` [windows, length]."""
     original = StreamedModel(source, device, torch.float32, trust_remote_code)
     scores = []
+    theirs: Tensor
     run = at_head(
         quantized, tokens, "Quantized model", device, trust_remote_code, budget, reference
     )
@@ -42,7 +43,8 @@ def evaluate(
         batches = zip(passes, batched(tokens, BATCH_TOKENS), strict=True)
         for stopped, batch in track(batches, "Comparing", len(passes)):
             theirs = source_head(read_reference(reference, stopped.batch).to(device))
-            scores.append(compare(*walk.advance(stopped).chunk(2), batch.to(device)).cpu())
+            source_logits, logits = walk.advance(stopped).chunk(2)
+            scores.append(compare(source_logits, logits, batch.to(device)).cpu())
     kl, source_loss, loss, agree = torch.cat(scores, 1).double()
     if not kl.isfinite().all():
         raise QuantplanError("The quantized model's output holds infinity or NaN; do not use it.")

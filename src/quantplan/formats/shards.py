@@ -68,7 +68,7 @@ def write_shards(folder: Path, parts: Iterable[dict[str, Tensor]], limit: int) -
     if len(shards) == 1:
         shards[0].path.rename(folder / SINGLE)
         return
-    files = {}
+    files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         shard.path.rename(folder / name)

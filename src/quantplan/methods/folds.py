@@ -150,7 +150,7 @@ def _projection_folds(layer: Layer, seen: Seen) -> Iterator[tuple[str, list[list
 
 
 def _inner(module: nn.Module, expert: int, routing: experts.Routing) -> tuple[Tensor, Tensor]:
-    token, slot = ((routing.index == expert) & (routing.gates != 0)).nonzero(as_tuple=True)
+    token, slot = ((routing.chosen == expert) & (routing.gates != 0)).nonzero(as_tuple=True)
     matrices = {name: stack[expert] for name, stack in experts.expert_matrices(module).items()}
     inner = experts.activate(module, expert, matrices, routing.hidden[token])
     return inner, routing.gates[token, slot]

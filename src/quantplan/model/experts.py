@@ -12,7 +12,7 @@ Experts = Any
 
 class Routing(NamedTuple):
     hidden: Tensor  # [T, H]
-    index: Tensor  # [T, k]: the experts chosen for each token
+    chosen: Tensor  # [T, k]: the experts chosen for each token
     gates: Tensor  # [T, k]: their weights; 0 where a token is not sent
 
 

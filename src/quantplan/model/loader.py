@@ -134,7 +134,7 @@ class StreamedModel:
     def read_experts(self, owner: str, chunk: range) -> dict[str, Tensor]:
         """Some of a module's experts, by projection: [len(chunk), outputs, inputs], to keep."""
         module, cut = self.experts[owner], slice(chunk.start, chunk.stop)
-        matrices = {}
+        matrices: dict[str, Tensor] = {}
         for parameter, projections in experts.fused_parameters(module).items():
             name, held = f"{owner}.{parameter}", getattr(module, parameter)
             if not held.is_meta:

@@ -48,7 +48,7 @@ class Routed:
             absent = ~self.hidden.any(-1)
             self.hidden[absent] = routed_as.hidden.to(home)[absent]
             return
-        index = torch.cat([call.index.cpu() for call in calls])
+        index = torch.cat([call.chosen.cpu() for call in calls])
         gates = torch.cat([call.gates.cpu() for call in calls])
         count = experts.expert_count(module)
         token, slot = ((gates != 0) & (index < count)).nonzero(as_tuple=True)
