@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from quantplan.pipeline.review.report import write_report
-
 from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_checkpoint
+from quantplan.pipeline.review.report import write_report
 from quantplan.pipeline.settings import Settings
 from quantplan.plan.describe import describe_plan
 from quantplan.plan.registry import load_definitions

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from quantplan.pipeline.review.summary import print_summary
-
 from quantplan.pipeline.settings import Settings
 from quantplan.pipeline.verdict import check_kl
 
