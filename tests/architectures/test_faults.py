@@ -9,10 +9,10 @@ from behaviour import run
 from safetensors.torch import load_file, save_file
 from tiny import tiny_model, tiny_tokens
 
-from quantplan.audit.alias_owners import alias_owners
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
+from quantplan.pipeline.owning import find_owners
 from quantplan.plan.registry import load_definitions
 
 
@@ -97,7 +97,7 @@ def test_deepseek_v41_is_audited_from_its_stored_names(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
 
     weights, definition = open_weights(tmp_path), load_definitions().for_config(config)
-    owners, request = alias_owners(weights, definition), SchemeRequest(group_size=32)
+    owners, request = find_owners(weights, definition, False), SchemeRequest(group_size=32)
     targets, coverage = validate(weights.manifest, owners, definition, "rtn", request, None, config)
     assert not coverage["checked_against_model"] and not coverage["unused_declarations"]
     assert len(targets) == 7 + 3 + 2 * 3

@@ -10,6 +10,8 @@ from transformers import dynamic_module_utils
 from quantplan.audit.draft.write import draft_definition
 from quantplan.audit.owners import map_owners
 from quantplan.checkpoint.weights import open_weights
+from quantplan.data.request import Request
+from quantplan.data.tokens import make_tokens
 from quantplan.errors import QuantplanError
 from quantplan.model.shell import load_config
 from quantplan.model.twin import random_model
@@ -73,4 +75,6 @@ def test_a_draft_takes_unknown_code_through_the_contract(tmp_path, witness):
     subject = contract.Subject(random_model(config, True), tmp_path, definition, trust=True)
     contract.check_all([subject], "gptq")
     assert subject.layout is not None
+    with pytest.raises(QuantplanError, match=r"cannot generate text.*calibration\.source"):
+        make_tokens(subject.weights, Request("generated", 1, 8, 0), "calibration", "cpu", True)
     contract.check_round_trip(subject, "drift")  # whose two streams route their tokens apart

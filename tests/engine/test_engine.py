@@ -6,6 +6,7 @@ from quantizing import Job, dequantized, file_bytes, install
 from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
 from quantplan.audit.residuals import Residual, find_residuals
+from quantplan.codes import CodeStore
 from quantplan.errors import QuantplanError
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import Gptq
@@ -140,14 +141,19 @@ def test_spilling_changes_no_byte(tmp_path, model_type, method):
     assert file_bytes(tmp_path / "spilled/codes") == file_bytes(tmp_path / "resident/codes")
 
 
-def test_sharing_inputs_changes_no_weight(tmp_path):
-    job = Job(tiny_checkpoint(tmp_path / "model"))
-    job.run(tmp_path / "shared")
-    assert job.shared
-    job.shared = []
-    job.run(tmp_path / "apart")
-    apart, shared = (dequantized(tmp_path / name / "codes") for name in ("apart", "shared"))
-    torch.testing.assert_close(apart, shared, atol=0, rtol=0)
+def test_nvfp4_has_one_global_scale_for_what_a_server_fuses(tmp_path):
+    job = Job(tiny_checkpoint(tmp_path / "model", "mixtral"), grid="nvfp4", group_size=16)
+    job.shared = []  # so that q, k and v are solved apart
+    job.run(tmp_path)
+    store = CodeStore(tmp_path / "codes")
+
+    def scales(parent, *names):
+        return {store.codes(f"model.layers.0.{parent}.{n}_proj").global_scale.item() for n in names}
+
+    assert (
+        len(scales("self_attn", "q", "k", "v")) == len(scales("mlp.experts.3", "gate", "up")) == 1
+    )
+    assert len(scales("self_attn", "q", "o")) == 2
 
 
 def test_statistics_do_not_depend_on_batch_size_or_row_order(tmp_path):

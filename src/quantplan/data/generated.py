@@ -41,6 +41,8 @@ def generate(
     cache_bytes = max(MIN_CACHE_BYTES, model_bytes // 4)
     _require_memory(model_bytes + cache_bytes, device, role)
     model: Any = load_whole(weights, device, dtype, trust_remote_code)
+    if not hasattr(model, "generate"):
+        raise QuantplanError(f"{type(model).__name__} cannot generate text. {_other_sources(role)}")
 
     width = request.length - len(encoder.opening)
     parts = min(MAX_PASSAGES, math.ceil(width / PASSAGE_TOKENS))
@@ -128,6 +130,11 @@ def _require_memory(needed: int, device: torch.device, role: str) -> None:
     if needed > free:
         raise QuantplanError(
             f"Generating text needs the whole model in memory: {needed / 2**30:.1f} GiB on "
-            f"{device}, where {free / 2**30:.1f} GiB is free. Set {role}.source to a file "
-            f"({', '.join(SUFFIXES)}) or to {HUB}OWNER/NAME/FILE.parquet."
+            f"{device}, where {free / 2**30:.1f} GiB is free. {_other_sources(role)}"
         )
+
+
+def _other_sources(role: str) -> str:
+    return (
+        f"Set {role}.source to a file ({', '.join(SUFFIXES)}) or to {HUB}OWNER/NAME/FILE.parquet."
+    )

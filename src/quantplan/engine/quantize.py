@@ -106,10 +106,7 @@ def quantize(
 
 
 def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:
-    if ranks.count > 1 and (method.prepares or method.refines):
-        raise QuantplanError(
-            f"{method.name} works on whole layers, which ranks cannot share. Use one rank."
-        )
+    method.require_ranks(ranks.count)
     if len(tokens) < ranks.count:
         raise QuantplanError(
             f"{ranks.count} ranks cannot share {len(tokens)} windows. Raise calibration.samples."

@@ -37,7 +37,7 @@ def hydra_session(workspace: Path) -> Iterator[None]:
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         text = str(error).partition("Config search path")[0]
         if unknown := re.match(r"Could not override '([^']+)'", text):
-            text = f"{unknown[1]} is not a setting. See docs/settings.md for the names."
+            text = f"{unknown[1]} is not a setting. See the files in conf/ for the names."
         raise QuantplanError(" ".join(text.split())) from None
 
 

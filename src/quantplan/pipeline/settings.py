@@ -131,7 +131,7 @@ def _describe(fault: Mapping[str, Any]) -> str:
         return f"{PARAMS} holds no settings. Run `quantplan compose` to write it anew."
     if fault["type"] == "unexpected_keyword_argument":
         # The value is not shown, since it may be a secret.
-        return f"{name} is not a setting. Remove it, or see docs/settings.md for the names."
+        return f"{name} is not a setting. Remove it, or see the files in conf/ for the names."
     if fault["type"] == "missing":
         return f"{name} is missing. Add it, or run `quantplan compose` to write {PARAMS} anew."
     if "group_size" in fault["loc"]:
