@@ -13,6 +13,7 @@ from quantplan.checkpoint.weights import open_weights
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
 from quantplan.errors import QuantplanError
+from quantplan.model.loader import load_whole
 from quantplan.model.shell import load_config
 from quantplan.model.twin import random_model
 from quantplan.plan.registry import load_definitions
@@ -78,3 +79,12 @@ def test_a_draft_takes_unknown_code_through_the_contract(tmp_path, witness):
     with pytest.raises(QuantplanError, match=r"cannot generate text.*calibration\.source"):
         make_tokens(subject.weights, Request("generated", 1, 8, 0), "calibration", "cpu", True)
     contract.check_round_trip(subject, "drift")  # whose two streams route their tokens apart
+
+
+def test_buffers_that_only_the_constructor_fills_are_kept(tmp_path, witness):
+    code = with_code(tmp_path, "almanac") / "almanac.py"
+    buffer = 'self.register_buffer("turns", torch.arange(4.0), persistent=False)'
+    code.write_text(code.read_text().replace("self.post_init()", f"{buffer}; self.post_init()"))
+    random_model(load_config(tmp_path, True), True).save_pretrained(tmp_path / "saved")
+    model = load_whole(open_weights(tmp_path / "saved"), trust_remote_code=True)
+    assert model.turns.tolist() == [0, 1, 2, 3]

@@ -7,10 +7,11 @@ from processes import exit_codes, killed_after_two_layers
 from quantizing import Job, file_bytes
 from tiny import tiny_checkpoint
 
+from quantplan.codes import CodeStore
 from quantplan.engine import journal
 from quantplan.engine.solver import Solver
 from quantplan.errors import QuantplanError
-from quantplan.methods.registry import METHODS
+from quantplan.methods.registry import METHODS, make_method
 
 
 def watch_solves(monkeypatch, action):
@@ -81,3 +82,20 @@ def test_two_runs_cannot_share_a_scratch_folder(tmp_path):
     job = Job(tiny_checkpoint(tmp_path / "model"))
     with FileLock(tmp_path / "scratch/lock"), pytest.raises(QuantplanError, match="Another run"):
         job.run(tmp_path)
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_changed_experts_that_stay_floats_keep_their_keys_and_resume(tmp_path, monkeypatch, rotate):
+    def interrupt(target):
+        if target.layer == 1:
+            raise KeyboardInterrupt
+
+    folder = tiny_checkpoint(tmp_path / "model", "qwen2_moe", mlp_only_layers=[])
+    rules = [{"match": "*.mlp.experts.*", "skip": True}]
+    job = Job(folder, make_method("awq", rotate=rotate), rules=rules)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        watch_solves(patch, interrupt)
+        job.run(tmp_path / "stopped")
+    assert_resumes(job, tmp_path, monkeypatch, {1})
+    changed = {key for key in CodeStore(tmp_path / "whole/codes").float_keys if ".experts." in key}
+    assert changed and changed <= job.weights.entries.keys()

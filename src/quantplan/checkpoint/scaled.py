@@ -19,7 +19,10 @@ NIBBLES = ("U8", "I8", "F4")  # how pairs of 4-bit floats are stored
 EXPONENTS = ("U8", "F8_E8M0")  # how powers of two are stored, with a bias of 127
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 MX_BLOCK = 32
-ACTIVATION_SCALES = ("input_scale", "activation_scale", "input_scale_ub", "qscale_act")
+ACTIVATION_SCALES = (
+    *("input_scale", "activation_scale", "input_scale_ub", "qscale_act"),
+    *("output_scale", "k_scale", "v_scale"),  # ModelOpt's, for the KV cache
+)
 
 
 def quantization_config(config: dict[str, Any]) -> dict[str, Any]:

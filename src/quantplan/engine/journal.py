@@ -61,7 +61,11 @@ class Journal:
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir(parents=True)
         for part in self._folder.glob("layers/*/*.safetensors"):
-            os.link(part, out / f"{part.parent.name}-{part.name}")
+            published = out / f"{part.parent.name}-{part.name}"
+            try:
+                os.link(part, published)
+            except OSError:  # another disk, or one without hard links
+                shutil.copyfile(part, published)
 
     def _later(self, work: Callable[..., None], *args: Any) -> None:
         self._wait()

@@ -63,9 +63,6 @@ def quantize(
     `tokens` is [windows, length], and `budget` the bytes that waiting activations may take on the
     device. A second call with the same `scratch` goes on where the first was stopped.
     """
-    options = (device, compute_dtype(weights, device), trust_remote_code)
-    rotated = RotatedModel(weights, plan, *options) if method.rotate else None
-    streamed = rotated or StreamedModel(weights, *options)
     heads = [target for target in targets if target.layer is None]
     by_layer: dict[str, list[Target]] = defaultdict(list)
     for target in targets:
@@ -73,6 +70,10 @@ def quantize(
             by_layer[target.name.removesuffix(f".{target.path}")].append(target)
 
     with joined_ranks(device) as ranks, open_journal(scratch, ranks) as journal:
+        # Only now does "cuda" mean this rank's own GPU.
+        options = (device, compute_dtype(weights, device), trust_remote_code)
+        rotated = RotatedModel(weights, plan, *options) if method.rotate else None
+        streamed = rotated or StreamedModel(weights, *options)
         batches = _batches(
             tokens, batch_tokens or BATCH_TOKENS[streamed.device.type], method, ranks
         )
@@ -111,6 +112,8 @@ def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) ->
         raise QuantplanError(
             f"{ranks.count} ranks cannot share {len(tokens)} windows. Raise calibration.samples."
         )
+    if method.refines:  # it takes a step for each batch, and holds some batches out
+        batch_tokens = min(batch_tokens, tokens.numel() // 16)
     return batched(tokens[ranks.index :: ranks.count], batch_tokens)
 
 

@@ -142,7 +142,7 @@ class Scheduler:
         state = layer.module.state_dict()
         before = {path: t.clone() for path, t in state.items() if coded[path] < t.numel()}
         self.method.prepare(layer)
-        floats = {}
+        floats: dict[str, Tensor] = {}
         for path, tensor in layer.module.state_dict().items():
             if path not in before or torch.equal(tensor, before[path]):
                 continue
@@ -151,16 +151,16 @@ class Scheduler:
                     f"{self.method.name} rescales all of {layer.name}.{path}, but scheme.rules "
                     "skips some of its experts. Skip all of them or none."
                 )
-            key, dtype = streamed.stored_as(f"{layer.name}.{path}")
-            floats[key] = tensor.to(dtype, copy=True)
-            tensor.copy_(floats[key])
+            name = f"{layer.name}.{path}"
+            floats |= streamed.to_stored(name, tensor)
+            # Later modules must be calibrated on the value as it is rounded for storage.
+            streamed.restore(name, floats, floats.__getitem__)
         return floats
 
     def _restore_floats(self, layer: str, stored: CodeStore) -> None:
-        streamed = self.walk.streamed
-        for name in streamed.names(layer) if stored.float_keys else ():
-            if (key := streamed.stored_as(name)[0]) in stored.float_keys:
-                streamed.fill({name: stored.changed(key)})
+        streamed, keys = self.walk.streamed, set(stored.float_keys)
+        for name in streamed.names(layer) if keys else ():
+            streamed.restore(name, keys, stored.changed)
 
 
 def holder(target: Target) -> str:

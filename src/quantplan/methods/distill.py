@@ -50,9 +50,10 @@ def distill_scales(
             for target in layer.targets:
                 layer.matrix(target).copy_(_weights(codes[target.name], logs[target.name]))
             with torch.enable_grad():
-                gradients = torch.autograd.grad(
-                    loss(training[step % len(training)]), parameters, materialize_grads=True
-                )
+                # Unscaled, float16 gradients underflow; Adam does not mind their size.
+                batch = training[step % len(training)]
+                scaled = loss(batch) * wanted[batch].numel()
+                gradients = torch.autograd.grad(scaled, parameters, materialize_grads=True)
             for target in layer.targets:
                 # A weight's derivative by the logarithm of its scale is the weight itself.
                 gradient = layer.matrix(target, gradients[layer.parameter(target)])

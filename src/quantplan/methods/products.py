@@ -16,7 +16,7 @@ ROW_MAJOR, PLAIN, TRANSPOSED = 101, 111, 112  # as CBLAS numbers them
 
 def add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
     """float32 total [M, K] += aᵀ b, for a [T, M] and b [T, K]."""
-    if total.is_cuda and a.dtype == b.dtype != torch.float32:
+    if total.is_cuda and a.dtype == b.dtype and _has_tensor_cores_for(a):
         total += torch.mm(a.T, b, out_dtype=torch.float32)
     elif _suits_mkl(total, a, b) and (gemm := _mkl_gemm()):
         a_at, b_at, total_at = ((t.data_ptr(), t.stride(0)) for t in (a, b, total))
@@ -47,6 +47,12 @@ def output_energy(columns: Tensor, moment: Tensor) -> Tensor:
     for total, h, m in zip(product, moment.bfloat16(), columns, strict=True):
         add_product(total, h, m)
     return product.mul_(columns).sum(1).clamp(min=0)
+
+
+def _has_tensor_cores_for(a: Tensor) -> bool:
+    """torch refuses bfloat16 with float32 sums before compute capability 8."""
+    recent = torch.cuda.get_device_capability(a.device)[0] >= 8
+    return a.dtype == torch.float16 or (a.dtype == torch.bfloat16 and recent)
 
 
 def _suits_mkl(total: Tensor, a: Tensor, b: Tensor) -> bool:

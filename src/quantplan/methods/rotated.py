@@ -54,8 +54,10 @@ class RotatedModel(StreamedModel):
 
     def read_experts(self, owner: str, chunk: range) -> dict[str, Tensor]:
         stacks = super().read_experts(owner, chunk)
-        if self.experts[owner].down_proj.is_meta:  # otherwise they came through `read`
-            self._rotation.edit_experts(owner, stacks)
+        module = self.experts[owner]
+        for parameter, projections in fused_parameters(module).items():
+            if getattr(module, parameter).is_meta:  # what the model holds is rotated already
+                self._rotation.edit_experts(owner, {name: stacks[name] for name in projections})
         return stacks
 
     def unquantized(self, targets: list[Target]) -> Iterator[dict[str, Tensor]]:
@@ -67,8 +69,7 @@ class RotatedModel(StreamedModel):
             if self._rotation.changes(name) and sizes[name] < blank.numel():
                 if sizes[name]:
                     raise _refusal(f"scheme.rules skips some, but not all, experts in {name}")
-                key, dtype = self.stored_as(name)
-                yield {key: self.read([name])[name].to("cpu", dtype)}
+                yield self.to_stored(name, self.read([name])[name])
 
     def _parameter(self, target: Target) -> str:
         if target.kind != "expert":

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import islice
 from types import SimpleNamespace
 
@@ -123,13 +123,46 @@ class StreamedModel:
         for name in names:
             put(self.model, name, self._blanks[name])
 
-    def stored_as(self, name: str) -> tuple[str, torch.dtype]:
-        """The key and type under which a new value of a runtime tensor will load again."""
+    def to_stored(self, name: str, tensor: Tensor) -> dict[str, Tensor]:
+        """A new value of a runtime tensor, under the keys and in the type that the source has.
+
+        What a converter made, other than by stacking experts, has no way back but its own name.
+        """
+        recipe, entries = self.lineage.recipes.get(name), self.weights.entries
+        if recipe is None and name in self._fused:
+            parts = self._expert_parts(name, tensor)
+            return {
+                key: part.to("cpu", entries[key].dtype, copy=True) for key, part in parts.items()
+            }
+        dtype = entries[next(iter(recipe.sources))].dtype if recipe else stored_dtype(self.weights)
+        return {self._stored_name(name): tensor.to("cpu", dtype, copy=True)}
+
+    def restore(self, name: str, keys: Container[str], read: Callable[[str], Tensor]) -> None:
+        """Take a runtime tensor from what `to_stored` gave, if `keys` holds that."""
+        if name in self.lineage.recipes or name not in self._fused:
+            if (key := self._stored_name(name)) in keys:
+                self.fill({name: read(key)})
+        elif next(iter(self._expert_parts(name, self._blanks[name]))) in keys:
+            self.fill({name: self._stack(name, read)})
+
+    def _stored_name(self, name: str) -> str:
         recipe = self.lineage.recipes.get(name)
-        if recipe is None:
-            return name, stored_dtype(self.weights)
-        key = next(iter(recipe.sources))
-        return name if recipe.converter else key, self.weights.entries[key].dtype
+        return next(iter(recipe.sources)) if recipe and not recipe.converter else name
+
+    def _expert_parts(self, name: str, fused: Tensor) -> dict[str, Tensor]:
+        """Views [outputs, inputs] of a fused tensor, by the per-expert key that each comes from."""
+        owner, _, leaf = name.rpartition(".")
+        return {
+            key: view[expert]
+            for projection, view in experts.split(self.experts[owner], leaf, fused).items()
+            for expert, key in self.lineage.stacks[owner, projection].items()
+        }
+
+    def _stack(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
+        fused = torch.empty_like(self._blanks[name], device=self.device)
+        for key, part in self._expert_parts(name, fused).items():
+            part.copy_(read(key))
+        return fused
 
     def read_experts(self, owner: str, chunk: range) -> dict[str, Tensor]:
         """Some of a module's experts, by projection: [len(chunk), outputs, inputs], to keep."""
@@ -149,18 +182,13 @@ class StreamedModel:
         return {n: m.to(self.device, self.dtype).contiguous() for n, m in matrices.items()}
 
     def _make(self, name: str) -> dict[str, Tensor]:
-        owner, _, leaf = name.rpartition(".")
-        module = self.model.get_submodule(owner)
-        if recipe := self.lineage.recipes.get(name):
-            made = recipe.make(self.weights.read, self.model)
-            if self.weights.entries[next(iter(recipe.sources))].matrix:
-                made[name] = linears.oriented(module, made[name]).contiguous()
-            return made
-        fused = torch.empty_like(self._blanks[name], device=self.device)
-        for projection, view in experts.split(module, leaf, fused).items():
-            for expert, key in self.lineage.stacks[owner, projection].items():
-                view[expert] = self.weights.read(key)
-        return {name: fused}
+        if (recipe := self.lineage.recipes.get(name)) is None:
+            return {name: self._stack(name, self.weights.read)}
+        made = recipe.make(self.weights.read, self.model)
+        if self.weights.entries[next(iter(recipe.sources))].matrix:
+            module = self.model.get_submodule(name.rpartition(".")[0])
+            made[name] = linears.oriented(module, made[name]).contiguous()
+        return made
 
     def _make_slice(self, recipe: Recipe, cut: slice) -> dict[str, Tensor]:
         # Some converters decide by the parameter's shape, so they are shown its slice.

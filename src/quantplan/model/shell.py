@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -114,3 +115,18 @@ def make_unstored(model: PreTrainedModel, names: list[str], device: torch.device
         for owner in sorted(above, reverse=True):
             nearest = max((n for n in models if inside(owner, n)), key=len)
             models[nearest]._init_weights(model.get_submodule(owner))
+    if names and model.is_remote_code():
+        for name, buffer in _constructed_buffers(model).items():
+            if name in names:
+                put(model, name, buffer.to(device))
+
+
+def _constructed_buffers(model: PreTrainedModel) -> dict[str, torch.Tensor]:
+    """Buffers as `__init__` makes them, which is the only place where older model code does."""
+
+    def weightless(_module: nn.Module, _name: str, parameter: nn.Parameter) -> Any:
+        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
+
+    with register_module_parameter_registration_hook(weightless), torch.random.fork_rng([]):
+        built = build_model(model.config, "cpu", model.config.dtype, trust_remote_code=True)
+    return dict(built.named_buffers(remove_duplicate=False))

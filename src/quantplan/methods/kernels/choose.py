@@ -21,8 +21,12 @@ def kernels_for(device: torch.device) -> ModuleType:
         log.warning("Triton is not installed, so solving uses plain torch, which is slower.")
         return reference
     fused = import_module(f"quantplan.methods.kernels.{device.type}")
-    if agrees(fused, device):
-        return fused
+    try:
+        if agrees(fused, device):
+            return fused
+    except Exception as error:  # Triton needs a C compiler, which many containers lack
+        log.warning("The fused kernels do not build (%s), so solving uses plain torch.", error)
+        return reference
     log.warning("The fused kernels are wrong on %s, so solving uses plain torch.", device)
     return reference
 
