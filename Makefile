@@ -12,10 +12,10 @@ run: $(VENV)/.run
 	$(BIN)/dvc repro
 
 test: lint
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder
 
 test-all: lint $(VENV)/.launchers
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile -m ""
+	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadfile --no-loadscope-reorder -m ""
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check

@@ -7,6 +7,7 @@ environment and process group.
 
 import json
 import os
+import signal
 import socket
 import sys
 
@@ -18,6 +19,7 @@ LIBRARIES = """
 
 
 def request(address, arguments):
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the fork gets it too, and answers for both
     with socket.socket(socket.AF_UNIX) as server:
         server.connect(address)
         message = json.dumps([arguments, dict(os.environ), os.getpgid(0)])
@@ -58,7 +60,6 @@ def answer(client):
 
 def serve(address):
     import gc
-    import signal
 
     gc.disable()
     for name in LIBRARIES.split():
