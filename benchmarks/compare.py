@@ -34,6 +34,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 3])
     parser.add_argument("--group-size", type=int, default=64)
+    parser.add_argument("--scheme", default="int", help="another, such as nvfp4, is ours alone")
     parser.add_argument("--samples", type=int, default=64, help="calibration windows of 512")
     parser.add_argument("--loader", default="transformers")
     parser.add_argument("--rows", nargs="+", default=["*"], help="globs on TOOL/VARIANT")
@@ -50,8 +51,7 @@ def prepare(options: argparse.Namespace, workspace: Path, bits: int, method: str
     settings = {
         "model.source": options.model,
         "method": method,
-        "scheme.bits": bits,
-        "scheme.group_size": options.group_size,
+        "scheme": options.scheme,
         "format.loader": options.loader,
         "calibration.source": f"'{options.calibration.resolve()}'",
         "calibration.samples": options.samples,
@@ -60,6 +60,8 @@ def prepare(options: argparse.Namespace, workspace: Path, bits: int, method: str
         "evaluation.samples": 32,
         "evaluation.seed": "null",
     }
+    if options.scheme == "int":
+        settings |= {"scheme.bits": bits, "scheme.group_size": options.group_size}
     measure(["quantplan", "compose", *(f"{k}={v}" for k, v in settings.items())], workspace)
     measure(["dvc", "repro", "tokenize", "reference"], workspace)
 
