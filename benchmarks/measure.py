@@ -26,6 +26,7 @@ def measure(command: list, folder: Path) -> Cost:
         process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"{' '.join(map(str, command))} failed; see {log.name}")
+        ending = (folder / "log.txt").read_text(errors="replace")[-2000:]
+        raise SystemExit(f"{ending}\n{' '.join(map(str, command))} failed; see {log.name}")
     seconds = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
     return Cost(*(round(s, 1) for s in seconds), usage.ru_maxrss // 1024)
