@@ -9,7 +9,8 @@ from tiny import tiny_checkpoint
 
 from quantplan.audit.explain import explain
 from quantplan.audit.owners import map_owners
-from quantplan.audit.validate import SchemeRequest, validate
+from quantplan.audit.rules import SchemeRequest
+from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.formats.limits import limits
 from quantplan.plan.definition import Definition
@@ -71,8 +72,8 @@ class Case:
         return validate(*inputs, SchemeRequest(**request), accepted, config)
 
     def explain(self, key):
-        config = self.weights.checkpoint.config
-        return explain(key, self.weights.manifest, self.owners, self.definition, "gptq", config)
+        inputs = (self.weights.manifest, self.owners, self.definition, "gptq")
+        return explain(key, *inputs, self.weights.checkpoint.config, SchemeRequest(), None)
 
 
 def make_case(folder, model_type="llama", extra=None, **overrides):

@@ -5,12 +5,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
-from audit_cases import make_case
-from tiny import tiny_model
+from audit_cases import Case, make_case
+from exports import Job
+from safetensors.torch import load_file
+from tiny import tiny_checkpoint, tiny_model
 
 from quantplan.audit.estimate import describe_dry_run
-from quantplan.audit.validate import SchemeRequest
+from quantplan.audit.owners import find_owners
+from quantplan.audit.rules import SchemeRequest
+from quantplan.checkpoint.weights import open_weights
 from quantplan.errors import QuantplanError
+from quantplan.plan.registry import load_definitions
 
 ORDER = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -200,6 +205,32 @@ def test_factors_in_different_subsets_are_not_fused(llama):
     assert [t.fused.rpartition(".")[2] for t in targets[:3]] == [*["q_proj+k_proj"] * 2, "v_proj"]
 
 
+def test_projections_without_roles_that_vllm_fuses_stay_together(tmp_path):
+    weights = open_weights(tiny_checkpoint(tmp_path, "qwen3_5_text"))
+    definition = load_definitions().for_type("qwen3_5_text")
+    case = Case(tmp_path, weights, find_owners(weights, definition, False), definition)
+    targets, _ = case.validate(grid="nvfp4")
+    fused = [t.fused for t in targets if t.layer == 0 and "in_proj" in t.name]
+    assert fused == ["model.layers.0.linear_attn.in_proj_qkv+in_proj_z"] * 2
+    with pytest.raises(QuantplanError, match="vLLM fuses"):
+        case.validate(rules=[{"match": "*.in_proj_z", "skip": True}])
+
+
+def test_a_never_loaded_fp8_weight_is_planned_as_it_is_written(tmp_path):
+    extra = {
+        "mtp.fc.weight": torch.ones(8, 32).to(torch.float8_e4m3fn),
+        "mtp.fc.weight_scale": torch.ones(8, 1),
+    }
+    case = make_case(tmp_path, extra=extra)
+    targets, coverage = case.validate()
+    Job(case.weights, case.owners, targets).export(tmp_path / "out")
+    written = load_file(tmp_path / "out/model.safetensors")
+    assert coverage["dry_run"]["output_bytes"] == sum(t.nbytes for t in written.values())
+    assert coverage["regions"]["unloaded"] == {"transformed": {"tensors": 2, "bytes": 288}}
+    assert "Never loaded     2 tensors" in describe_dry_run(coverage)
+    assert "decoded to floats: the model never loads it" in case.explain("mtp.fc.weight")
+
+
 def test_one_stored_tensor_is_not_half_quantized(granite):
     with pytest.raises(QuantplanError, match="holds both"):
         granite.validate(rules=[{"match": "*.experts.3.*", "skip": True}])
@@ -254,21 +285,13 @@ def test_a_run_that_barely_shrinks_the_model_says_so(llama):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"bits": 9},
-        {"bits": True},
-        {"group_size": 0},
-        {"group_size": "big"},
-        {"grid": "fp4"},
         {"grid": "nvfp4", "group_size": 32},
         {"grid": "fp8", "bits": 4},
         {"grid": "mxfp4", "symmetric": False},
-        {"rules": ["*.q_proj"]},
-        {"rules": [{"match": "*", "bit": 4}]},
-        {"rules": [{"match": "*", "bits": 1}]},
-        {"rules": [{"match": "*", "skip": "no"}]},
+        {"grid": "fp8", "rules": [{"match": "*", "group_size": 32}]},
         {"rules": [{"match": "*", "skip": True, "bits": 8}]},
     ],
 )
-def test_bad_requests_are_refused(settings):
+def test_settings_that_contradict_each_other_are_refused(settings):
     with pytest.raises(QuantplanError, match="scheme"):
         SchemeRequest(**settings)

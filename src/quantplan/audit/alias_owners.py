@@ -10,8 +10,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from quantplan.audit.coverage import DECLARED
-from quantplan.audit.owners import SCHEMA
+from quantplan.audit.rows import DECLARED, SCHEMA
 from quantplan.checkpoint.weights import Weights
 from quantplan.plan.definition import Definition
 from quantplan.plan.grammar import EXPERT, decoder_prefix, join, parse_token, variants

@@ -8,14 +8,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from quantplan.audit.declarations import Declarations, Row
+from quantplan.audit.declarations import Declarations
 from quantplan.audit.names import collapse, indices, spans
+from quantplan.audit.rows import DECLARED, Row
 from quantplan.audit.rules import scheme_label
 from quantplan.targets import Target
 
 FLOATS = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}
-DECLARED = "declared"
-"""The conversion of a row that comes from a definition's aliases, and not from a model."""
 
 
 def model_dtype(manifest: pa.Table) -> str:
@@ -68,10 +67,16 @@ def _fates(rows: Sequence[Row], targets: Sequence[Target]) -> dict[str, tuple[st
             # It stands only for a key that no module holds in its own right: a second copy.
             fates.setdefault(row.key, (row.region, "tied"))
         else:
-            decoded = "decoded" in row.conversion and row.region != "unloaded"
-            fate = schemes.get(row.key) or ("transformed" if decoded else "kept")
-            fates[row.key] = row.region, fate
+            unquantized = "transformed" if "decoded" in row.conversion else "kept"
+            fates[row.key] = row.region, schemes.get(row.key, unquantized)
     return fates
+
+
+def _weights_in(manifest: pa.Table, keys: set[str]) -> int:
+    """A byte holds one FP8 weight, or two of MXFP4."""
+    chosen = manifest.filter(pc.is_in(manifest["key"], pa.array(keys, pa.string())))
+    sizes = zip(chosen["dtype"].to_pylist(), chosen["nbytes"].to_pylist(), strict=True)
+    return sum(nbytes if dtype.startswith("F8") else 2 * nbytes for dtype, nbytes in sizes)
 
 
 def count_coverage(
@@ -96,8 +101,8 @@ def count_coverage(
                 "fate": fate,
             }
         )
-    decoded = (r for r in rows if fates[r.key][1] == "transformed" and r.rows and not r.is_scale)
 
+    decoded = {row.key for row in rows if fates[row.key][1] == "transformed" and not row.is_scale}
     conversions = {r.key: r.conversion for r in rows if r.conversion and "tied" not in r.conversion}
     specs = (declarations.of(row) for row in rows if row.region == "decoder")
     used = {spec.template for spec in specs if spec}
@@ -107,7 +112,7 @@ def count_coverage(
         "tensors": len(manifest),
         "bytes": pc.sum(manifest["nbytes"]).as_py(),
         "quantized_matrices": len(targets),
-        "weights_to_decode": sum(row.rows * row.columns for row in decoded),
+        "weights_to_decode": _weights_in(manifest, decoded),
         "regions": {r: {f: dict(cell) for f, cell in cells.items()} for r, cells in counts.items()},
         "conversions": dict(Counter(conversions.values())),
         "tied": {row.tensor: row.key for row in rows if "tied" in row.conversion},

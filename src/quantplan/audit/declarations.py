@@ -3,57 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import NamedTuple
-
-import pyarrow as pa
 
 from quantplan.audit.names import collapse, nearest, spans
+from quantplan.audit.rows import Row
 from quantplan.errors import QuantplanError, some
 from quantplan.plan.definition import Config, EffectivePlan
 from quantplan.plan.grammar import EXPERT, decoder_prefix, variants
 from quantplan.plan.module_plan import ModulePlan, ModuleSpec
 
-MATRICES = ("linear", "conv1d", "expert")
 SHOWN = 5
-
-
-class Row(NamedTuple):
-    """A row of the owners table. `tensor` and `owner` are "" where it has null."""
-
-    key: str
-    tensor: str
-    owner: str
-    region: str
-    prefix: str
-    layer: int
-    path: str
-    conversion: str
-    expert: int | None
-    kind: str
-    rows: int
-    columns: int
-    stored: str
-    is_scale: bool
-
-    @property
-    def is_matrix(self) -> bool:
-        return self.kind in MATRICES
-
-    @property
-    def tensor_path(self) -> str:
-        return self.tensor.removeprefix(f"{self.prefix}.{self.layer}.")
-
-
-def read_rows(owners: pa.Table) -> list[Row]:
-    def values(name: str) -> list[object]:
-        column = owners[name]
-        if name not in ("tensor", "owner", "region", "prefix", "path", "conversion", "kind"):
-            return column.to_pylist()
-        # These repeat a lot. One string for each value halves the memory of a large model.
-        encoded = column.cast(pa.string()).fill_null("").combine_chunks().dictionary_encode()
-        return list(map(encoded.dictionary.to_pylist().__getitem__, encoded.indices.to_pylist()))
-
-    return list(map(Row._make, zip(*map(values, Row._fields), strict=True)))
 
 
 class Declarations:

@@ -6,8 +6,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quantplan.audit.coverage import collapsed
-from quantplan.audit.declarations import Declarations, Row, read_rows
+from quantplan.audit.declarations import Declarations
 from quantplan.audit.names import collapse, nearest, size, spans
+from quantplan.audit.rows import Row, read_rows
 from quantplan.audit.rules import SchemeRequest, scheme_label
 from quantplan.audit.validate import Limits, validate
 from quantplan.errors import QuantplanError, some
@@ -109,12 +110,12 @@ def _fate(row: Row, declarations: Declarations, targets: Mapping[str, Target] | 
     spec = declarations.of(row) if row.region == "decoder" else None
     if "tied" in row.conversion:
         return f"tied: only {row.key} is stored"
-    if row.region == "unloaded":
-        return "kept byte for byte: the model never loads it"
     if targets and row.is_matrix and (target := targets.get(row.owner)):
         fused = f", fused as {target.fused.rpartition('.')[2]}" if "+" in target.fused else ""
         return f"quantized, {scheme_label(target.scheme)}{fused}, under {target.stored}"
     kept = "decoded to floats" if "decoded" in row.conversion else "kept"
+    if row.region == "unloaded":
+        return f"{kept}: the model never loads it"
     if spec is None:
         return f"{kept}: it lies outside the decoder"
     if not spec.candidate:
@@ -131,8 +132,8 @@ def explain(
     definition: Definition,
     method: str | None,
     config: Config,
-    request: SchemeRequest | None = None,
-    limits: Limits | None = None,
+    request: SchemeRequest,
+    limits: Limits | None,
 ) -> str:
     """`key` may also be a runtime tensor, a module or a layer-relative path.
 
@@ -144,7 +145,6 @@ def explain(
         raise _absent(key, rows, declarations)
     targets, stop = None, ""
     try:
-        request = request or SchemeRequest()
         chosen, _ = validate(manifest, owners, definition, method, request, limits, config)
         targets = {target.name: target for target in chosen}
     except QuantplanError as error:

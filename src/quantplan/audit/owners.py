@@ -6,29 +6,13 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from quantplan.checkpoint.weights import Weights
+from quantplan.audit.alias_owners import alias_owners
+from quantplan.audit.rows import SCHEMA
+from quantplan.checkpoint.weights import Weights, require_decodable
 from quantplan.model import experts, linears
 from quantplan.model.loader import StreamedModel
-
-TEXT, NUMBER = pa.string(), pa.int64()
-SCHEMA = pa.schema(
-    {
-        "key": TEXT,
-        "tensor": TEXT,
-        "owner": TEXT,
-        "region": TEXT,
-        "prefix": TEXT,
-        "layer": NUMBER,
-        "path": TEXT,
-        "conversion": TEXT,
-        "expert": NUMBER,
-        "kind": TEXT,
-        "rows": NUMBER,
-        "columns": NUMBER,
-        "stored": TEXT,
-        "is_scale": pa.bool_(),
-    }
-)
+from quantplan.model.shell import has_class
+from quantplan.plan.definition import Definition
 
 
 class Use(NamedTuple):
@@ -42,6 +26,14 @@ class Use(NamedTuple):
     shape: Sequence[int | None] = (None, None)
     expert: int | None = None
     stored: str | None = None
+
+
+def find_owners(weights: Weights, definition: Definition, trust_remote_code: bool) -> pa.Table:
+    """By the real model, or by the definition's aliases if transformers has no class for it."""
+    require_decodable(weights)
+    if has_class(weights.checkpoint.config):
+        return map_owners(weights, definition.decoder_prefixes, trust_remote_code)
+    return alias_owners(weights, definition)
 
 
 def map_owners(

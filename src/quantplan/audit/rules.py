@@ -3,7 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from quantplan.audit.names import collapse, distinct, nearest
@@ -11,56 +11,41 @@ from quantplan.errors import QuantplanError, some
 from quantplan.targets import Scheme
 
 AUTO_GROUPS = (128, 64, 32)
-# What each float grid fixes: its bits, and its group size. fp8 takes other groups on request.
+# What each float grid fixes: its bits, and its group size.
 FLOAT_GRIDS = {"fp8": (8, -1), "nvfp4": (4, 16), "mxfp4": (4, 32)}
-RULE_FIELDS = ("match", "bits", "group_size", "skip")
 
 
 @dataclass(frozen=True)
 class SchemeRequest:
-    """The `scheme` settings. A rule holds RULE_FIELDS, of which None means unset."""
+    """The `scheme` settings. A rule has `match`, and may set `bits`, `group_size` or `skip`."""
 
     grid: str = "int"
     bits: int | None = None  # 4, or what the grid fixes
     group_size: int | str = "auto"
     symmetric: bool = True
     signed_scales: bool = False
-    rules: Sequence[Mapping[str, Any]] = field(default_factory=tuple)
+    rules: Sequence[Mapping[str, Any]] = ()
 
     def __post_init__(self) -> None:
-        if self.grid != "int" and self.grid not in FLOAT_GRIDS:
-            raise QuantplanError(f"scheme.grid is {self.grid!r}. Use int, {some(FLOAT_GRIDS)}.")
         if self.grid != "int" and not self.symmetric:
             raise QuantplanError(f"{self.grid} has no zero points. Set scheme.symmetric=true.")
         self._check("scheme", self.bits, self.group_size)
         for index, rule in enumerate(self.rules):
             where = f"scheme.rules[{index}]"
-            if not isinstance(rule, Mapping) or not isinstance(rule.get("match"), str):
-                raise QuantplanError(f"{where} needs a glob, such as {{match: '*.down_proj'}}.")
-            if unknown := [key for key in rule if key not in RULE_FIELDS]:
-                raise QuantplanError(f"{where} has {unknown[0]!r}. Use {some(RULE_FIELDS, 4)}.")
-            if rule.get("skip") not in (None, True, False):
-                raise QuantplanError(f"{where}.skip is {rule['skip']!r}. Use true or false.")
             if rule.get("skip") and (rule.get("bits") or rule.get("group_size")):
                 raise QuantplanError(f"{where} both skips and sets a scheme. Keep one of the two.")
             self._check(where, rule.get("bits"), rule.get("group_size"))
 
-    def _check(self, where: str, bits: Any, group_size: Any) -> None:
-        if bits is not None and (type(bits) is not int or not 2 <= bits <= 8):
-            raise QuantplanError(f"{where}.bits is {bits!r}. Use 2 to 8.")
-        chosen = group_size not in (None, "auto")
-        if chosen and (type(group_size) is not int or (group_size < 1 and group_size != -1)):
+    def _check(self, where: str, bits: int | None, group_size: int | str | None) -> None:
+        if self.grid not in FLOAT_GRIDS:
+            return
+        own_bits, own_group = FLOAT_GRIDS[self.grid]
+        if bits not in (None, own_bits):
+            raise QuantplanError(f"{where}.bits is {bits}, but {self.grid} has {own_bits}.")
+        if group_size not in (None, "auto", own_group):
             raise QuantplanError(
-                f"{where}.group_size is {group_size!r}. Use auto, a size, or -1 for whole rows."
+                f"{where}.group_size is {group_size}, but {self.grid} has {own_group}."
             )
-        if self.grid in FLOAT_GRIDS:
-            own_bits, own_group = FLOAT_GRIDS[self.grid]
-            if bits not in (None, own_bits):
-                raise QuantplanError(f"{where}.bits is {bits}, but {self.grid} has {own_bits}.")
-            if chosen and own_group not in (-1, group_size):
-                raise QuantplanError(
-                    f"{where}.group_size is {group_size}, but {self.grid} has {own_group}."
-                )
 
 
 def _matching(glob: str, names: Collection[str]) -> list[str]:
@@ -113,7 +98,7 @@ def _require_division(size: int, columns: Mapping[str, int], grid: str) -> None:
     named = some(f"{collapse(name)} ({columns[name]} columns)" for name in distinct(misfits))
     raise QuantplanError(
         f"Groups of {size} do not divide {named}. "
-        f"{remedy if grid in ('int', 'fp8') else 'Give'} these modules a rule in scheme.rules."
+        f"{remedy if grid == 'int' else 'Give'} these modules a rule in scheme.rules."
     )
 
 

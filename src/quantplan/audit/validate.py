@@ -1,6 +1,6 @@
 """Decides once, from headers alone, which matrices are quantized and onto which grid."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, Protocol
@@ -8,18 +8,22 @@ from typing import Any, Protocol
 import pyarrow as pa
 
 from quantplan.audit.coverage import count_coverage, model_dtype, summarize_rules
-from quantplan.audit.declarations import Declarations, Row, check_declarations, read_rows
+from quantplan.audit.declarations import Declarations, check_declarations
 from quantplan.audit.estimate import dry_run
+from quantplan.audit.rows import Row, read_rows
 from quantplan.audit.rules import SchemeRequest, match_rules, resolve_schemes
 from quantplan.errors import QuantplanError, some
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.module_plan import ModuleSpec
 from quantplan.targets import Scheme, Target
 
-__all__ = ["Limits", "SchemeRequest", "validate"]
-
-# The roles that vLLM merges into one matrix, which can have only one scheme.
-FUSED_ROLES = ({"q", "k", "v"}, {"gate", "up"})
+# What vLLM merges into one matrix, which can have only one scheme: by role, or else by `.name`.
+FUSED = (
+    {"q", "k", "v"},
+    {"gate", "up"},
+    {".in_proj_qkv", ".in_proj_z"},
+    {".in_proj_b", ".in_proj_a"},
+)
 
 
 class Limits(Protocol):
@@ -48,13 +52,15 @@ def _fused_sets(specs: Mapping[str, ModuleSpec], weight: Mapping[str, Row]) -> l
     """Siblings that are fused, among those that each layer really has."""
     siblings = defaultdict(list)
     for name, spec in specs.items():
-        for family, roles in enumerate(FUSED_ROLES):
-            if spec.roles and roles.issuperset(spec.roles):
-                siblings[name.rpartition(".")[0], family, weight[name].columns].append(name)
+        parent, dot, leaf = name.rpartition(".")
+        for family, members in enumerate(FUSED):
+            if members.issuperset(spec.roles or [dot + leaf]):
+                siblings[parent, family, weight[name].columns].append(name)
     sets = defaultdict(list)
     for family_key, names in siblings.items():
         # A role that occurs twice is factorized, and only factors of one subset read one input.
-        factorized = max(Counter(role for n in names for role in specs[n].roles).values()) > 1
+        roles = [role for name in names for role in specs[name].roles]
+        factorized = len(set(roles)) < len(roles)
         for name in names:
             sets[family_key, specs[name].group if factorized else None].append(name)
     return [names for names in sets.values() if len(names) > 1]

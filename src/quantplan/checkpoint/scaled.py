@@ -11,13 +11,13 @@ from torch import Tensor
 
 from quantplan.checkpoint.header import Stored
 from quantplan.checkpoint.tensors import Entry
+from quantplan.codes import E2M1
 
 Read = Callable[[str, slice | None], Tensor]
 
 FP8 = ("F8_E4M3", "F8_E4M3FNUZ", "F8_E5M2", "F8_E5M2FNUZ")
 NIBBLES = ("U8", "I8", "F4")  # how pairs of 4-bit floats are stored
 EXPONENTS = ("U8", "F8_E8M0")  # how powers of two are stored, with a bias of 127
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 MX_BLOCK = 32
 ACTIVATION_SCALES = (
     *("input_scale", "activation_scale", "input_scale_ub", "qscale_act"),
@@ -133,7 +133,7 @@ class _Decoder:
 
     def _decode_mxfp4(self, key: str, scale_key: str, transposed: bool, rows: slice) -> Tensor:
         scale = _as_float(self.read(scale_key, rows))
-        levels = torch.tensor(E2M1, device="cpu")
+        levels = torch.tensor([*E2M1, *(-v for v in E2M1)], device="cpu")
         pairs = torch.cartesian_prod(levels, levels).flip(1)  # by byte: low nibble, high nibble
         values = pairs.index_select(0, self.read(key, rows).view(torch.uint8).view(-1).int())
         weight = values.view(*scale.shape, MX_BLOCK).mul_(scale[..., None]).flatten(-2)

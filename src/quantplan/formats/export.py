@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -27,8 +27,9 @@ from quantplan.targets import Target
 RUNTIME_NAMES = "runtime_names"  # unquantized tensors are stored as the model holds them
 DEQUANTIZE = "dequantize"  # the config asks transformers to unpack while it loads
 
-# They describe how the source was quantized, which no longer holds.
+# They describe how the source was quantized and stored, which no longer holds.
 STALE_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_config.json", "recipe.yaml")
+STALE_FIELDS = ("quantization_config", "compression_config", "transformers_weights")
 LEDGER = pa.schema(
     {
         "key": pa.string(),
@@ -49,14 +50,13 @@ def export(
     *,
     method: str,
     layout: Sequence[str] = (),
-    texts: Mapping[str, str] | None = None,
     trust_remote_code: bool = False,
     shard_bytes: int = SHARD_BYTES,
     quiet: bool = False,
 ) -> pa.Table:
     """Write the checkpoint to the new folder `out`, and return the ledger of the source's keys.
 
-    `layout` is what `rehearse` chose, and `texts` are further files, such as the model card.
+    `layout` is what `rehearse` chose.
     """
     store, rows, writer = CodeStore(codes), owners.to_pylist(), FORMATS[format_name]
     _check_store(store, targets)
@@ -85,15 +85,14 @@ def export(
 
     with _fresh_folder(out) as folder:
         write_shards(folder, parts(), shard_bytes)
-        packed = [target for item in items for target in item.targets]
-        contents = Contents.of(packed, ledger.unquantized_modules(weights, rows, packed))
+        contents = Contents.of(weights, rows, [t for item in items for t in item.targets])
         meta = {"quantizer": [f"quantplan:{version('quantplan')}"], "quantplan_method": method}
         quantization = writer.config(contents) | {"meta": meta}
         if DEQUANTIZE in layout:
             quantization["dequantize"] = True
         config = _model_config(weights, codes) | {"quantization_config": quantization}
         files = {CONFIG: _json(config)} | dict.fromkeys(writer.CONFIG_COPIES, _json(quantization))
-        _write_side_files(weights, folder, files | dict(texts or {}))
+        _write_side_files(weights, folder, files)
     return pa.Table.from_pylist(record, LEDGER).sort_by("key")
 
 
@@ -162,9 +161,7 @@ def _model_config(weights: Weights, codes: Path) -> dict[str, Any]:
 
 
 def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = config | changes
-    merged.pop("quantization_config", None)
-    merged.pop("compression_config", None)
+    merged = {name: value for name, value in (config | changes).items() if name not in STALE_FIELDS}
     for name, section in config.items():
         if isinstance(section, dict) and isinstance(merged.get(name), dict):
             merged[name] = _merged(section, changes.get(name, {}))

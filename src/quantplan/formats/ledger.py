@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantplan.audit.rules import scheme_label
 from quantplan.checkpoint.weights import Entry, Weights
 from quantplan.codes import CodeStore
 from quantplan.errors import QuantplanError
-from quantplan.formats.contents import Module
 from quantplan.targets import Target
 
 Row = dict[str, Any]
@@ -64,7 +64,7 @@ def items(
         tensors = tuple(dict.fromkeys(row["tensor"] for row in rows if row["tensor"]))
         steps = {step for row in rows for step in (row["conversion"] or "").split("+")}
         if mine := _targets_of(key, rows, by_name):
-            yield Item(entry.keys, "quantized", _scheme_text(mine[0]), mine)
+            yield Item(entry.keys, "quantized", scheme_label(mine[0].scheme), mine)
         elif added.issuperset(tensors) and tensors:
             yield Item(entry.keys, "transformed", f"changed, and stored as {tensors[0]}")
         elif convert and steps & {"stacked", "converted"}:
@@ -75,7 +75,7 @@ def items(
             )
         elif original := _duplicate_of(weights, key, rows, uses):
             yield Item(entry.keys, "tied", f"a copy of {original}, which the model shares")
-        elif entry.encoding and tensors:
+        elif entry.encoding:  # even if never loaded: the config that explained its scale is gone
             reason = f"decoded from {entry.encoding}"
             yield Item(entry.keys, "transformed", reason, (), _one(weights.read, key))
         else:
@@ -95,8 +95,7 @@ def _one(read: Callable[[str], Tensor], key: str) -> Callable[[], dict[str, Tens
 
 def _kept(weights: Weights, key: str, entry: Entry, tensors: list[str]) -> Item:
     if not tensors:
-        reason = "the model never loads it"
-        return Item(entry.keys, "kept", reason, (), lambda: {k: weights.raw(k) for k in entry.keys})
+        return Item(entry.keys, "kept", "the model never loads it", (), _one(weights.raw, key))
     reason = (
         f"not a target; stored once for {', '.join(tensors)}" if tensors[1:] else "not a target"
     )
@@ -116,12 +115,6 @@ def _targets_of(key: str, rows: list[Row], by_name: dict[str, Target]) -> tuple[
     return mine
 
 
-def _scheme_text(target: Target) -> str:
-    scheme = target.scheme
-    groups = "per channel" if scheme.group_size == -1 else f"groups of {scheme.group_size}"
-    return f"{scheme.grid}, {scheme.bits} bits, {groups}"
-
-
 def _duplicate_of(
     weights: Weights, key: str, rows: list[Row], uses: dict[str, list[Row]]
 ) -> str | None:
@@ -134,22 +127,3 @@ def _duplicate_of(
         if alike and torch.equal(weights.read(other), weights.read(key)):
             return other
     return None
-
-
-def unquantized_modules(weights: Weights, owners: list[Row], targets: list[Target]) -> list[Module]:
-    """Every module that a loader might take for a quantized one, and that is not."""
-    quantized = {target.name for target in targets}
-    by_stored_key = {entry.keys[0]: (key, entry) for key, entry in weights.entries.items()}
-    modules = []
-    for row in owners:
-        if row["is_scale"] or row["owner"] in quantized or row["kind"] == "embedding":
-            continue
-        key, entry = by_stored_key[row["key"]]
-        parent, _, leaf = key.rpartition(".")
-        if row["kind"] != "other":
-            modules.append(Module.of(row["stored"], row["owner"], row["expert"], row["layer"]))
-        elif len(entry.shape) == 2 and leaf == "weight":
-            modules.append(Module.of(parent, row["owner"] or parent, None, row["layer"]))
-        elif len(entry.shape) == 3 and not row["tensor"] and parent.endswith("experts"):
-            modules.append(Module((parent,), experts=True))
-    return modules
