@@ -11,6 +11,8 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from transformers import AutoModelForCausalLM
 
 from quantplan.errors import QuantplanError
+from quantplan.formats import gptq
+from quantplan.formats.contents import Contents, Module
 from quantplan.formats.export import RUNTIME_NAMES
 from quantplan.formats.read import open_quantized, recorded_method
 from quantplan.formats.shards import write_shards
@@ -70,10 +72,10 @@ def test_what_is_not_quantized_comes_out_byte_for_byte(tmp_path):
         "additional_chat_templates/tools.jinja": b"tools",
     }
     (source / "additional_chat_templates").mkdir()
-    for name, content in (sides | {"README.md": b"old", "hf_quant_config.json": b"{}"}).items():
+    for name, content in (sides | {"hf_quant_config.json": b"{}"}).items():
         (source / name).write_bytes(content)
     job, out = Job.of(source), tmp_path / "out"
-    ledger = job.export(out, texts={"README.md": "new ✓"})
+    ledger = job.export(out)
 
     before, after = tensors_of(source), tensors_of(out)
     assert sorted(ledger["key"].to_pylist()) == sorted(before)
@@ -84,7 +86,6 @@ def test_what_is_not_quantized_comes_out_byte_for_byte(tmp_path):
     for name in (*sides, "tokenizer.json", "tokenizer_config.json"):
         assert (out / name).read_bytes() == (source / name).read_bytes()
         assert (out / name).stat().st_nlink == 1 and not (out / name).is_symlink()
-    assert (out / "README.md").read_text("utf-8") == "new ✓"
     assert not (out / "hf_quant_config.json").exists()
     assert (out / "model.safetensors").stat().st_mode == (out / "config.json").stat().st_mode
 
@@ -153,7 +154,7 @@ def test_changes_to_converted_tensors_reach_the_runtime_layout(tmp_path):
     assert torch.equal(after["model.layers.1.mlp.experts.down_proj"][3], floats[part])
 
 
-def test_what_is_left_of_an_fp8_source_is_decoded_or_keeps_its_scale(tmp_path):
+def test_what_is_left_of_an_fp8_source_is_decoded_even_if_never_loaded(tmp_path):
     source = tiny_checkpoint(tmp_path / "source")
     fp8, shapes = (
         {},
@@ -166,11 +167,12 @@ def test_what_is_left_of_an_fp8_source_is_decoded_or_keeps_its_scale(tmp_path):
     fate = fates(Job.of(source, rules={DOWN: None}).export(tmp_path / "out"))
 
     after = tensors_of(tmp_path / "out")
-    blocks = torch.kron(fp8[f"{DOWN}.weight_scale_inv"], torch.ones(32, 32))
-    assert torch.equal(after[f"{DOWN}.weight"], fp8[f"{DOWN}.weight"].float() * blocks)
-    assert [fate[key] for key in fp8] == ["transformed"] * 2 + ["quantized"] * 2 + ["kept"] * 2
-    assert [key for key in after if key.endswith("_inv")] == ["mtp.fc.weight_scale_inv"]
-    assert all(same_bytes(fp8[key], after[key]) for key in fp8 if key.startswith("mtp"))
+    for name in (DOWN, "mtp.fc"):
+        blocks = torch.kron(fp8[f"{name}.weight_scale_inv"], torch.ones(32, 32))
+        assert torch.equal(after[f"{name}.weight"], fp8[f"{name}.weight"].float() * blocks)
+        assert name in config_of(tmp_path / "out")["quantization_config"]["ignore"]
+    assert all(fate[key] == ("quantized" if "o_proj" in key else "transformed") for key in fp8)
+    assert not [key for key in after if key.endswith("_inv")]
     assert "weight_block_size" not in (tmp_path / "out/config.json").read_text()
     load_whole(open_quantized(tmp_path / "out"))
 
@@ -188,6 +190,13 @@ def test_shards_are_bounded_indexed_and_the_same_every_time(tmp_path, llama):
         "metadata": {"total_size": sum(sizes)},
         "weight_map": {key: name for name, shard in shards.items() for key in shard},
     }
+
+
+def test_the_config_no_longer_names_the_sources_weights(tmp_path):
+    source = edit(tiny_checkpoint(tmp_path / "a"), {}, transformers_weights="model.safetensors")
+    Job.of(source).export(tmp_path / "out", shard_bytes=70_000)
+    _, info = AutoModelForCausalLM.from_pretrained(tmp_path / "out", output_loading_info=True)
+    assert not info["missing_keys"]
 
 
 def test_only_the_tensor_in_hand_is_ever_in_memory(tmp_path):
@@ -288,3 +297,14 @@ def test_gptq_rules_reach_vllms_fused_modules(tmp_path):
     assert [bits(f"1.{name}") for name in names] == [8, 8, None, None]
     assert [bits(f"10.{name}") for name in names] == [4, 4, 4, 4]
     assert bits("10.mlp.gate") is None
+
+
+def test_gptq_rules_reach_a_wrapped_decoder_under_vllms_prefix():
+    paths = {"mlp.up_proj": 4, "mlp.down_proj": 4, "linear_attn.in_proj_qkv": 8}
+    quantized = {
+        Module((f"model.language_model.layers.1.{path}",), False): replace(INT4, bits=bits)
+        for path, bits in paths.items()
+    }
+    rules = gptq.config(Contents(quantized, []))["dynamic"]
+    served = "language_model.model.layers.1.linear_attn.in_proj_qkvz"
+    assert [new["bits"] for rule, new in rules.items() if re.match(rule[2:], served)] == [8]

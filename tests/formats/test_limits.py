@@ -34,6 +34,7 @@ REFUSALS = [
     ("compressed_tensors", "vllm", target(grid="fp8", bits=8), "scheme.group_size=-1"),
     ("compressed_tensors", "vllm", target(grid="mxfp4"), "scheme.group_size=32"),
     ("compressed_tensors", "vllm", target(EXPERT, "expert", grid="fp8", bits=8), "fused experts"),
+    ("compressed_tensors", "vllm", target(EXPERT, "expert", bits=3, group_size=-1), "size=auto"),
 ]
 
 
@@ -71,6 +72,13 @@ def test_mixed_widths_only_where_the_loader_reads_them():
     limits("gptq", "vllm").check(mixed, [])
     with pytest.raises(QuantplanError, match=r"mixed widths.*format\.loader=vllm"):
         limits("gptq", "transformers").check(mixed, [])
+
+
+def test_vllm_takes_experts_per_channel_at_the_widths_of_its_one_such_kernel():
+    accepted = limits("compressed_tensors", "vllm").accepts
+    widths = [b for b in range(2, 9) if accepted([target(EXPERT, "expert", bits=b, group_size=-1)])]
+    assert widths == [4, 8]
+    assert accepted([target(bits=3, group_size=-1), target(EXPERT, "expert", bits=3)])
 
 
 def test_a_family_is_the_same_block_in_every_layer():

@@ -1,6 +1,5 @@
 """The GPTQ format. It is written as version 1, which stores each zero point minus one."""
 
-import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -26,11 +25,14 @@ PACKAGES: tuple[str, ...] = ("gptqmodel", "optimum")
 NEEDS_PREFIX = True
 KERNEL_DTYPE: torch.dtype | None = torch.bfloat16
 
-# vLLM matches `dynamic` against its own fused modules, not against their parts.
+# vLLM matches `dynamic` against its own names: a fused module's, and not its parts'.
 FUSED_NAMES = {
-    r"q_proj$": "qkv_proj",
-    r"gate_proj$": "gate_up_proj",
-    r"q_a_proj$": "fused_qkv_a_proj",
+    "q_proj": ["qkv_proj"],
+    "gate_proj": ["gate_up_proj"],
+    "w1": ["gate_up_proj", "w13"],
+    "q_a_proj": ["fused_qkv_a_proj"],
+    "in_proj_qkv": ["in_proj_qkvz"],
+    "in_proj_b": ["in_proj_ba"],
 }
 
 
@@ -56,7 +58,7 @@ def config(contents: Contents) -> dict[str, Any]:
         f"+:{pattern}": {"bits": scheme.bits, "group_size": scheme.group_size}
         for module, scheme in contents.quantized.items()
         if scheme != main
-        for pattern in _with_fused_names(module).patterns()
+        for pattern in _with_vllm_names(module).patterns()
     }
     return {
         "quant_method": QUANT_METHOD,
@@ -74,12 +76,16 @@ def config(contents: Contents) -> dict[str, Any]:
 
 def exclusions(contents: Contents) -> dict[str, dict[str, int]]:
     """The `dynamic` rules for what is left in floats."""
-    return {f"-:{p}": {} for m in contents.unquantized for p in _with_fused_names(m).patterns()}
+    return {f"-:{p}": {} for m in contents.unquantized for p in _with_vllm_names(m).patterns()}
 
 
-def _with_fused_names(module: Module) -> Module:
-    fused = (re.sub(rf"\b{p}", to, name) for name in module.names for p, to in FUSED_NAMES.items())
-    return Module(tuple(dict.fromkeys((*module.names, *fused))), module.experts)
+def _with_vllm_names(module: Module) -> Module:
+    # It turns a wrapped decoder's prefix round.
+    turned = (n.replace("model.language_model.", "language_model.model.") for n in module.names)
+    names = [*module.names, *turned]
+    parts = (name.rpartition(".") for name in names)
+    fused = [f"{parent}.{to}" for parent, _, leaf in parts for to in FUSED_NAMES.get(leaf, ())]
+    return Module(tuple(dict.fromkeys(names + fused)), module.experts)
 
 
 def entries(

@@ -25,6 +25,7 @@ class Grid:
     groups: tuple[int, ...] | None  # None for any size that divides the columns
     asymmetric: bool = False
     kinds: tuple[str, ...] = tuple(KINDS)
+    ungrouped_experts: tuple[tuple[int, bool], ...] | None = None  # (bits, symmetric); None for all
 
 
 @dataclass(frozen=True)
@@ -91,12 +92,16 @@ class Limits:
             width = scheme.group_width(target.columns)
             nearest = min(fitting, key=lambda size: abs(size - width), default=grid.groups[0])
             yield f"group size {scheme.group_size} ({name})", f"scheme.group_size={nearest}"
+        ungrouped = target.expert is not None and scheme.group_size == -1 and grid.ungrouped_experts
+        if ungrouped and (scheme.bits, scheme.symmetric) not in ungrouped:
+            yield f"these {scheme.bits}-bit experts per channel ({name})", "scheme.group_size=auto"
         if self.whole_words and any(n * scheme.bits % 32 for n in (target.rows, target.columns)):
             shape = f"{target.rows} x {target.columns} at {scheme.bits} bits"
             yield f"{name}, whose {shape} does not fill 32-bit words", skip_rule(family(target))
 
 
 _NVFP4, _MXFP4 = Grid((4,), (16,)), Grid((4,), (32,))
+_MARLIN = ((4, True), (4, False), (8, True))  # vLLM's other kernels for experts need groups
 _LIMITS = (
     Limits(
         "compressed_tensors",
@@ -112,7 +117,7 @@ _LIMITS = (
         "compressed_tensors",
         "vllm",
         {
-            "int": Grid(tuple(range(2, 9)), KERNEL_GROUPS, asymmetric=True),
+            "int": Grid(tuple(range(2, 9)), KERNEL_GROUPS, True, ungrouped_experts=_MARLIN),
             # FP8 experts need FP8 activations there, and a Conv1D `weight` is always transposed.
             "fp8": Grid((8,), (-1,), kinds=("linear",)),
             "nvfp4": _NVFP4,
