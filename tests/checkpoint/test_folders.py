@@ -137,6 +137,9 @@ DAMAGE = {
     "pickled weights .pytorch_model.bin.*save_pretrained": only_pickles,
     "has no config.json": lambda f: (f / "config.json").unlink(),
     "has no model_type": lambda f: (f / "config.json").write_text("{}"),
+    "sends transformers to other.safetensors": lambda f: (f / "config.json").write_text(
+        '{"model_type": "llama", "transformers_weights": "other.safetensors"}'
+    ),
     "BOM.*without a byte-order mark": config_as("utf-8-sig"),
     "save it as UTF-8": config_as("utf-16"),
 }

@@ -53,7 +53,7 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def weight_files(source: str, names: Collection[str], indexed: set[str]) -> list[str]:
-    """The shards, and the index if it counts. `indexed` is what the index names, if any."""
+    """The index if it counts, then the shards. `indexed` is what the index names, if any."""
     if SINGLE in names and SINGLE not in indexed:  # transformers too passes over a stale index
         return [SINGLE]
     if missing := sorted(indexed.difference(names)):

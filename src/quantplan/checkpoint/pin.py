@@ -46,11 +46,16 @@ def describe(source: str | Path, revision: str | None = None) -> dict[str, Any]:
 def _select(source: str, listing: hub.Listing, fetch: Callable[[str], Path]) -> dict[str, Any]:
     if layout.CONFIG not in listing:
         raise QuantplanError(f"{source} has no {layout.CONFIG}. Name a transformers checkpoint.")
-    model_type = layout.read_object(fetch(layout.CONFIG)).get("model_type")
-    if not isinstance(model_type, str):
+    config = layout.read_object(fetch(layout.CONFIG))
+    if not isinstance(model_type := config.get("model_type"), str):
         raise QuantplanError(f"{source} has no model_type in its {layout.CONFIG}. Add it.")
     index = layout.read_index(fetch(layout.INDEX)) if layout.INDEX in listing else {}
     weights = layout.weight_files(source, listing, set(index.values()))
+    if (named := config.get("transformers_weights")) not in (None, weights[0]):
+        raise QuantplanError(
+            f"{source} has {weights[0]}, but its {layout.CONFIG} sends transformers to {named}. "
+            "Save the model again with save_pretrained."
+        )
     unindexed = sorted(
         name
         for name in listing.keys() - weights
