@@ -153,6 +153,11 @@ def test_a_byte_order_mark_and_crlf_change_nothing(registry):
     assert registry(windows).for_type("child") == registry(CHILD).for_type("child")
 
 
+def test_a_boolean_in_capitals(registry):
+    strict = registry(CHILD + "layer_modules_strict: FALSE").for_type("child").layer_modules_strict
+    assert strict is False
+
+
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
 
 

@@ -164,7 +164,8 @@ def compile_tree(
     """The specs in declared order, and the templates of all owners, block by block."""
     walk, blocks = _Walk(), []
     seen: set[str] = set()
-    for walk.variant, variant in enumerate(variants(tree)):
+    for index, variant in enumerate(variants(tree)):
+        walk.variant = index
         for _, paths in sorted(walk.keys(variant[-1], "").items()):
             if fresh := tuple(dict.fromkeys(path for path in paths if path not in seen)):
                 blocks.append(fresh)

@@ -16,7 +16,7 @@ from quantplan.plan.grammar import MAX_DEPTH, locate
 
 MAX_NODES = 50_000
 
-_CONSTANTS = {"true": True, "false": False, "True": True, "False": False, "null": None, "": None}
+_CONSTANTS = {"true": True, "false": False, "null": None, "~": None, "": None}
 # Such a # starts a comment, and what is left may be valid YAML for another tree.
 _BARE_HASH = re.compile(r"^(?: *#:|[^#\n]*[\[{,] *#[,:\]]|[ -]*- +# *$)", re.MULTILINE)
 
@@ -50,8 +50,8 @@ class _Reader:
         if event.tag:
             raise QuantplanError(f"{place}: YAML reads {event.tag!r} as a type. Write name:!")
         if isinstance(event, yaml.ScalarEvent):
-            constant = not event.style and event.value in _CONSTANTS
-            return _CONSTANTS[event.value] if constant else locate(event.value, place)
+            text = locate(event.value, place)
+            return text if event.style else _CONSTANTS.get(text.lower(), text)
         if depth > MAX_DEPTH:
             raise QuantplanError(f"{place}: nested more than {MAX_DEPTH} deep")
         items = []
