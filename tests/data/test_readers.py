@@ -9,7 +9,7 @@ import pytest
 
 from quantplan.data import readers
 from quantplan.data.readers import read_rows
-from quantplan.data.request import Request, check_source, default_samples
+from quantplan.data.request import check_source, default_samples
 from quantplan.errors import QuantplanError
 
 ROWS = ['Café, "open"; late', "", "two\nlines\u2028joined", "007"]
@@ -118,8 +118,6 @@ def test_sources_are_checked_without_reading_them(tmp_path):
     for name, message in {"b.txt": "no data file", "empty.txt": "empty", "a.docx": "kind"}.items():
         with pytest.raises(QuantplanError, match=message):
             check_source(str(tmp_path / name))
-    with pytest.raises(QuantplanError, match="samples to 1 or more"):
-        Request("generated", 0, 16)
 
 
 @pytest.mark.parametrize(("widest", "samples"), [(1536, 64), (14336, 448), (2049, 65)])

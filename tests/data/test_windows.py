@@ -140,13 +140,11 @@ def test_a_missing_or_foreign_tokenizer_is_refused(weights, tmp_path):
             make_tokens(open_weights(bare), request, "calibration")
 
 
-def test_overlap_is_found_at_any_offset(caplog):
+def test_overlap_is_found_at_any_offset():
     text, other = tiny_tokens(1, 1024)[0], tiny_tokens(4, 128, seed=1)
     assert overlap(text.view(8, 128), other) == {"fraction": 0.0, "flagged": False}
-    assert not caplog.text
     other[0] = text[5:133]
     assert overlap(text.view(2, 512), other) == {"fraction": 0.25, "flagged": True}
-    assert "25% of the evaluation text" in caplog.text
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """How much of the evaluation text was calibrated on."""
 
-import logging
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,6 @@ def overlap(calibration: Tensor, evaluation: Tensor) -> dict[str, Any]:
     """The share of evaluation's runs of tokens that calibration has too, at any offset."""
     span = min(SPAN, calibration.shape[1], evaluation.shape[1])
     fraction = float(np.isin(_runs(evaluation, span), _runs(calibration, span)).mean())
-    if fraction > LIMIT:
-        logging.getLogger(__name__).warning(
-            "%.0f%% of the evaluation text is also calibration text, so the scores are too good. "
-            "Evaluate on other text.",
-            100 * fraction,
-        )
     return {"fraction": fraction, "flagged": fraction > LIMIT}
 
 

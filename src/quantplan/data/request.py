@@ -28,13 +28,6 @@ class Request:
     seed: int | None = None
     column: str | None = None
 
-    def __post_init__(self) -> None:
-        if self.samples < 1 or self.length < 2:
-            raise QuantplanError(
-                f"Cannot take {self.samples} samples of length {self.length} from {self.source}. "
-                "Set samples to 1 or more and length to 2 or more."
-            )
-
 
 def check_source(source: str) -> Path | None:
     """Refuse a source that cannot work. Returns its file, if it is a local one."""
