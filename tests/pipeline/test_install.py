@@ -1,7 +1,9 @@
 """Installed copies, started the plain way, in folders with spaces in their names."""
 
 import sys
+import tomllib
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,16 @@ def test_a_git_url_does_too(tmp_path, first_run):
     first.run(*git, "add", "--all", cwd=REPOSITORY)
     first.run(*git, "commit", "--message", "Source")
     check_installation(f"git+{(tmp_path / 'source.git').as_uri()}", tmp_path, first)
+
+
+def test_each_range_starts_at_the_release_that_is_tested():
+    lines = (REPOSITORY / "constraints.txt").read_text().lower().splitlines()
+    tested = dict(line.split("==") for line in lines if "==" in line)
+    project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
+    launchers = (project["optional-dependencies"][name] for name in ("joblib", "ray", "submitit"))
+    for requirement in chain(project["dependencies"], *launchers):
+        name, floor = requirement.split("~=")
+        assert f"{tested[name]}.".startswith(f"{floor}."), requirement
 
 
 def test_a_checkout_stamps_as_the_wheel_does(empty, tmp_path):
