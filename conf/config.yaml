@@ -1,5 +1,6 @@
 # Composed into params.yaml by `quantplan compose`, `quantplan run` and `dvc exp run`.
 defaults:
+  - base
   - model: smollm2
   - method: drift
   - scheme: int

@@ -1,2 +1,1 @@
 name: awq
-loader: transformers

@@ -1,2 +1,1 @@
 name: compressed_tensors
-loader: transformers

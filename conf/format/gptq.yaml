@@ -1,2 +1,1 @@
 name: gptq
-loader: transformers

@@ -1,6 +1,3 @@
 grid: fp8
 bits: 8
 group_size: -1
-symmetric: true
-signed_scales: false
-rules: []

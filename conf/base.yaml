@@ -1,0 +1,25 @@
+# What a file in model/, scheme/, format/, calibration/ or evaluation/ may leave out.
+model:
+  revision: null
+  pins: {}  # the commit to use when `revision` is null; by source, so that no other model inherits it
+  trust_remote_code: false
+scheme:
+  grid: int
+  bits: 4
+  group_size: auto
+  symmetric: true
+  signed_scales: false
+  rules: []
+format:
+  loader: transformers
+calibration:
+  samples: null  # null: grows with the model
+  length: 512
+  seed: 0
+  column: null
+evaluation:
+  samples: 16
+  length: 512
+  seed: 0
+  column: null
+  max_kl: null
