@@ -3,21 +3,20 @@
 import numpy as np
 import pyarrow as pa
 
-from quantplan.artifacts import read_table, write_json, write_table
-from quantplan.checkpoint.weights import Weights
+from quantplan.artifacts import write_json, write_table
 from quantplan.data.overlap import overlap
 from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline import paths
-from quantplan.pipeline.context import device, pinned_checkpoint
+from quantplan.pipeline.context import device, pinned_weights
 from quantplan.pipeline.settings import Settings
 
 
 def main(settings: Settings) -> None:
     tokens = read_tokens(paths.EVALUATION)
     metrics, kl = evaluate(
-        Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST)),
+        pinned_weights(settings.model),
         open_quantized(paths.QUANTIZED),
         paths.REFERENCE,
         tokens,

@@ -1,10 +1,9 @@
 """Write the checkpoint, with its model card and provenance."""
 
 from quantplan.artifacts import read_json, read_table, write_table
-from quantplan.checkpoint.weights import Weights
 from quantplan.formats.export import export
 from quantplan.pipeline import paths
-from quantplan.pipeline.context import pinned_checkpoint
+from quantplan.pipeline.context import pinned_weights
 from quantplan.pipeline.provenance import provenance
 from quantplan.pipeline.review.card import write_card
 from quantplan.pipeline.scratch import drop_scratch
@@ -15,7 +14,7 @@ from quantplan.targets import targets_from
 def main(settings: Settings) -> None:
     drop_scratch("quantize")  # only now has DVC recorded the codes
     ledger = export(
-        Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST)),
+        pinned_weights(settings.model),
         read_table(paths.OWNERS),
         targets_from(read_table(paths.TARGETS)),
         paths.CODES,

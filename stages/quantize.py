@@ -4,12 +4,11 @@ import os
 
 from quantplan.artifacts import read_json, read_table, write_table
 from quantplan.audit.shared_inputs import verified_groups
-from quantplan.checkpoint.weights import Weights
 from quantplan.data.tokens import read_tokens
 from quantplan.engine.quantize import quantize
 from quantplan.methods.registry import make_method
 from quantplan.pipeline import paths
-from quantplan.pipeline.context import device, pinned_checkpoint
+from quantplan.pipeline.context import device, pinned_weights
 from quantplan.pipeline.launch import is_rank, launch_ranks
 from quantplan.pipeline.scratch import scratch_folder
 from quantplan.pipeline.settings import Settings
@@ -21,7 +20,7 @@ def main(settings: Settings) -> None:
     if settings.engine.processes > 1 and not is_rank():
         launch_ranks("quantize", settings.engine, device())
         return
-    weights = Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST))
+    weights = pinned_weights(settings.model)
     definition = load_definitions(paths.DEFINITIONS).for_config(weights.checkpoint.config)
     method = make_method(**settings.method)
     modules = quantize(

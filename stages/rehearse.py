@@ -1,18 +1,17 @@
 """Export a tiny twin and give it to the stock loader: the last check before the heavy work."""
 
 from quantplan.artifacts import read_table, write_json
-from quantplan.checkpoint.weights import Weights
 from quantplan.formats.rehearse import rehearse
 from quantplan.methods.rotated import RotatedModel
 from quantplan.pipeline import paths
-from quantplan.pipeline.context import pinned_checkpoint
+from quantplan.pipeline.context import pinned_weights
 from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
 from quantplan.targets import targets_from
 
 
 def main(settings: Settings) -> None:
-    weights = Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST))
+    weights = pinned_weights(settings.model)
     trust = settings.model.trust_remote_code
     if settings.method.get("rotate"):
         definition = load_definitions(paths.DEFINITIONS).for_config(weights.checkpoint.config)

@@ -5,9 +5,9 @@ from pathlib import Path
 
 from quantplan.artifacts import write_json
 from quantplan.pipeline import paths, stamps
+from quantplan.pipeline.conf_edits import ignored_edits
 from quantplan.pipeline.context import home
 from quantplan.pipeline.devices import choose_device
-from quantplan.pipeline.drift import ignored_edits
 from quantplan.pipeline.settings import Settings
 from quantplan.project import project_root
 

@@ -1,16 +1,14 @@
 """Cut or generate the evaluation windows: a stage apart, so that they never redo calibration."""
 
-from quantplan.artifacts import read_table
-from quantplan.checkpoint.weights import Weights
 from quantplan.data.request import Request
 from quantplan.data.tokens import write_tokens
 from quantplan.pipeline import paths
-from quantplan.pipeline.context import device, home, pinned_checkpoint
+from quantplan.pipeline.context import device, home, pinned_weights
 from quantplan.pipeline.settings import Settings
 
 
 def main(settings: Settings) -> None:
     data, trust = settings.evaluation, settings.model.trust_remote_code
     request = Request(data.locate(home()), data.samples, data.length, data.seed, data.column)
-    weights = Weights(pinned_checkpoint(settings.model), read_table(paths.MANIFEST))
+    weights = pinned_weights(settings.model)
     write_tokens(weights, request, "evaluation", paths.EVALUATION, device(), trust)

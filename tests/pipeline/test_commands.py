@@ -2,13 +2,14 @@
 
 import gc
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 from workspaces import REPOSITORY
 
-from quantplan.pipeline.cli import main
+from quantplan.pipeline.cli import build_parser, main
 from quantplan.pipeline.devices import Gpu
 from quantplan.pipeline.jobs import one_gpu
 
@@ -43,6 +44,48 @@ def test_light_commands_import_nothing_heavy(tmp_path, arguments, absent):
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "quantplan.pipeline.cli" in imported
     assert not absent & imported
+
+
+def test_every_argument_of_every_command_has_help():
+    (commands,) = build_parser()._subparsers._group_actions
+    for name, parser in commands.choices.items():
+        assert parser.description and all(action.help for action in parser._actions), name
+
+
+def test_a_bug_keeps_its_traceback_and_leaves_before_libraries_are_taken_apart(tmp_path):
+    script = """
+import os
+from quantplan.pipeline import cli, commands
+
+class Library:
+    def __del__(self, write=os.write):
+        write(2, b"leaked")
+
+library, commands.init_workspace = Library(), None
+cli.entry()
+"""
+    command = [sys.executable, "-c", script, "init", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 2 and "Traceback" in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("error: TypeError")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a working limit on memory")
+def test_oversized_input_is_refused_under_a_memory_cap(tmp_path):
+    bomb = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(60))
+    (tmp_path / "definitions").mkdir()
+    (tmp_path / "config.json").write_text("{}")
+    os.truncate(tmp_path / "config.json", 2**30)
+    for definition, model, message in [
+        (bomb, "llama", "more than 50,000 nodes"),
+        ("module_tree: " + "{a: " * 100_000, "llama", "deep"),
+        ("", ".", "over the limit"),
+    ]:
+        (tmp_path / "definitions/mine.yaml").write_text(definition)
+        capped = ["sh", "-c", 'ulimit -d 262144 && exec "$@"', "-", sys.executable]
+        command = [*capped, "-m", "quantplan", "plan", model]
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.stderr.startswith("error: ") and message in done.stderr
 
 
 def test_plan_takes_a_type_or_a_folder(quantplan, llama):

@@ -6,7 +6,7 @@ from workspaces import REPOSITORY
 from quantplan.errors import QuantplanError
 from quantplan.methods.registry import METHODS
 from quantplan.pipeline.compose import compose_settings, params_of, write_params
-from quantplan.pipeline.drift import ignored_edits
+from quantplan.pipeline.conf_edits import ignored_edits
 from quantplan.pipeline.settings import read_settings
 from quantplan.pipeline.workspace import init_workspace
 
@@ -60,6 +60,13 @@ def test_every_setting_is_documented():
         ("scheme.bits=3,4", "--multirun"),
         ("scheme.group_size=0", "scheme.group_size is 0. Use auto"),
         ("scheme.rules=[{match:x,bit:3}]", "scheme.rules.0.bit is not a setting"),
+        ("scheme.group_size=big", "scheme.group_size is 'big'. Use auto"),
+        ("scheme.grid=fp4", "scheme.grid is 'fp4'"),
+        ("scheme.rules=[x]", "scheme.rules.0 is 'x'"),
+        ("scheme.rules=[{match:x,bits:1}]", "scheme.rules.0.bits is 1"),
+        ("scheme.rules=[{match:x,skip:maybe}]", "scheme.rules.0.skip is 'maybe'"),
+        ("calibration.samples=0", "calibration.samples is 0"),
+        ("calibration.length=1", "calibration.length is 1"),
         ("evaluation.max_kl=nan", "evaluation.max_kl is nan"),
         ("evaluation.samples=null", "evaluation.samples is None"),
         ("engine.nodes=2", "engine.rendezvous"),
@@ -75,6 +82,14 @@ def test_a_bad_override_gets_one_short_line(override, message):
     text = str(caught.value)
     assert message in text
     assert len(text) < 400 and "\n" not in text and "hf_secret" not in text
+
+
+def test_a_file_of_ones_own_names_only_what_differs(workspace):
+    (workspace / "conf/model/own.yaml").write_text("source: my/model\n")
+    (workspace / "conf/calibration/own.yaml").write_text("source: chats.jsonl\n")
+    overrides = ["model=own", "model.revision=v2", "calibration=own", "calibration.samples=7"]
+    settings = compose_settings(workspace, overrides)
+    assert (settings.model.wanted_revision, settings.calibration.samples) == ("v2", 7)
 
 
 def test_a_new_source_inherits_no_revision(workspace):
@@ -114,13 +129,21 @@ def test_params_mean_what_dvc_records(workspace):
     assert read_settings() == settings
 
 
+def test_params_and_conf_as_windows_saves_them(workspace):
+    clean = read_settings()
+    for path in (workspace / "params.yaml", *workspace.glob("conf/**/*.yaml")):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert read_settings() == compose_settings(workspace, []) == clean
+
+
 @pytest.mark.parametrize("content", ["", "- 1", "model: [", "model: {}"])
 def test_a_damaged_params_file_is_refused(workspace, content):
     (workspace / "params.yaml").write_text(content)
-    with pytest.raises(QuantplanError, match=r"params\.yaml"):
+    with pytest.raises(QuantplanError, match=r"params\.yaml") as caught:
         read_settings()
+    assert "\n" not in str(caught.value)  # a job reports only an error's first line
 
 
-def test_an_edit_of_params_is_no_drift(workspace):
+def test_an_edit_of_params_is_not_taken_for_one_of_conf(workspace):
     edit(workspace / "params.yaml", "bits: 4", "bits: 3")
     assert ignored_edits(workspace, read_settings()) is None

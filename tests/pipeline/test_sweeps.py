@@ -2,8 +2,11 @@
 
 import shutil
 import subprocess
+import time
 from collections import Counter
+from contextlib import suppress
 
+import psutil
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -23,7 +26,9 @@ def sweep(workspace, *overrides, name="sweep", **options):
 def test_a_sweep_over_rules_survives_a_failed_point_and_a_cleaning(finished):
     rules = "[{match:'*.no_such',skip:true}],[{match:'*.down_proj',bits:8}],[]"
     folder, result = sweep(finished, f"scheme.rules={rules}", fails=True)
-    assert result.stages.count("quantize") == 1
+    assert (
+        result.stages.count("quantize") == result.output.count("[1] Running stage 'quantize'") == 1
+    )
     assert not MODEL_ONLY & set(result.stages)
     assert finished.run("git", "status", "--porcelain").output == ""
 
@@ -113,6 +118,28 @@ def check_launcher(workspace, first, *overrides, prefix=(), **variables):
 def test_the_submitit_launcher(empty, first_run):
     pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
     check_launcher(empty, first_run[0], "hydra/launcher=submitit_local")
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_costs_the_sweep_only_its_own_row(finished):
+    pytest.importorskip("hydra_plugins.hydra_submitit_launcher")
+    folder = finished.root / "multirun" / "sweep"
+    run = (finished.environment / "bin" / "python", "-m", "quantplan", "run", "--multirun")
+    where = ("hydra/launcher=submitit_local", f"hydra.sweep.dir='{folder}'")
+    with finished.start(*run, *finished.settings, *where, "evaluation.max_kl=1,2") as process:
+        killed = False
+        while not killed and process.poll() is None:
+            time.sleep(0.2)
+            for child in psutil.Process(process.pid).children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    if not killed and child.cwd() == str(folder / "0"):  # the first job's DVC
+                        child.parent().kill()
+                        killed = True
+        output = process.communicate()[0]
+    assert process.returncode == 1 and "Traceback" not in output, output
+    lost, done = pq.read_table(folder / "sweep.parquet").to_pylist()
+    assert "killed" in lost["error"]
+    assert (done["error"], done["kl"]) == (None, finished.report("metrics")["kl"])
 
 
 @pytest.mark.slow

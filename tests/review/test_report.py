@@ -9,7 +9,7 @@ from markdown_it import MarkdownIt
 
 from quantplan.artifacts import read_json, read_table, write_json, write_table
 from quantplan.pipeline.compose import compose_settings, params_of
-from quantplan.pipeline.review.card import repeat_command, write_card
+from quantplan.pipeline.review.card import describe_data, repeat_command, write_card
 from quantplan.pipeline.review.report import write_report
 from quantplan.pipeline.review.run import Run
 from quantplan.pipeline.review.summary import print_summary
@@ -95,6 +95,13 @@ def test_a_card_for_a_hub_model_warns_of_a_loader_that_failed(four_bits, tmp_pat
     card = ModelCard.load(tmp_path / "README.md")
     assert card.data.base_model == "org/name" and "`org/name` at `abc123`" in card.text
     assert re.search(r"\| transformers \|.*do not load", card.text)
+
+
+def test_the_rows_of_a_table_are_counted():
+    rows = {"total": 1200, "blank": 1, "used": 40, "cut": 3, "dropped": 1159}
+    record = {"source": "a.csv", "column": "text", "windows": 8, "length": 64, "rows": rows}
+    text = "8 windows of 64 tokens from a.csv (40 of 1,200 rows; 3 cut short)"
+    assert describe_data(record) == text
 
 
 def test_the_recorded_command_gives_the_same_settings(eight_bits, inputs, monkeypatch):

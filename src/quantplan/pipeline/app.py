@@ -1,56 +1,81 @@
 """The Hydra app behind `quantplan run`."""
 
+import json
 import os
 import sys
+import traceback
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+from filelock import FileLock
 from hydra import compose
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from quantplan.errors import QuantplanError
+from quantplan.pipeline import paths
 from quantplan.pipeline.compose import hydra_session, resolve
 from quantplan.pipeline.jobs import run_job
-from quantplan.pipeline.review.sweep import write_sweep
+from quantplan.pipeline.review.sweep import Point, write_sweep
 
-Point = tuple[Path, list[str], str | None]  # folder, overrides, and the error if it failed
+KILLED = "It was killed, perhaps at a limit on time or memory. Run the sweep again to go on."
 
 
 def run_points(workspace: Path, overrides: Sequence[str], multirun: bool) -> int:
     """Run every point, after checking the settings of all. Returns the number that failed."""
-    with hydra_session(workspace):
+    (scratch := workspace / paths.SCRATCH).mkdir(exist_ok=True)
+    # Hydra drops every result once one job is lost, so each job leaves its own in a note.
+    with hydra_session(workspace), TemporaryDirectory(prefix="notes-", dir=scratch) as notes:
         hydra = GlobalHydra.instance().hydra
         assert hydra is not None
         parsed = OverridesParser.create(hydra.config_loader).parse_overrides(list(overrides))
         swept = BasicSweeper.split_arguments(parsed, None)[0] if multirun else [list(overrides)]
         for point in swept:
             resolve(compose("config", point), point, workspace, Path.cwd())
-        task = partial(_task, workspace, Path.cwd())
-        if not multirun:
-            folder, _, error = hydra.run("config", task, list(overrides)).return_value
-            print(f"This run is in {folder}")
-            return int(error is not None)
-        batches = hydra.multirun("config", task, list(overrides))
-    points = [job.return_value for batch in batches for job in batch]
-    # Not hydra.sweep.dir, whose time is taken anew in a config that another process sent back.
-    write_sweep(Path(os.path.commonpath([folder.parent for folder, _, _ in points])), points)
+        launch = hydra.multirun if multirun else hydra.run
+        try:
+            launch("config", partial(_task, workspace, Path.cwd(), Path(notes)), list(overrides))
+        except Exception:  # each launcher has an error of its own for a lost job
+            if all(error != KILLED for _, _, error in _read_notes(Path(notes))):
+                raise
+        points = _read_notes(Path(notes))
+    if multirun:
+        # Not hydra.sweep.dir, whose time is taken anew whenever the config is composed.
+        write_sweep(Path(os.path.commonpath([folder.parent for folder, _, _ in points])), points)
+    else:
+        print(f"This run is in {points[0][0]}")
     return sum(error is not None for _, _, error in points)
 
 
-def _task(workspace: Path, typed_in: Path, config: DictConfig) -> Point:
-    """A failure is returned and not raised, since Hydra would drop the other points' results."""
-    hydra = HydraConfig.get()
-    folder, overrides = Path(hydra.runtime.output_dir), list(hydra.overrides.task)
-    label = f"[{hydra.job.num}] " if hydra.mode == RunMode.MULTIRUN else ""
-    try:
-        run_job(workspace, folder, resolve(config, overrides, workspace, typed_in), label)
-    except (QuantplanError, OSError) as error:
-        print(f"{label}failed: {error}", file=sys.stderr)
-        return folder, overrides, str(error)
-    return folder, overrides, None
+def _task(workspace: Path, typed_in: Path, notes: Path, config: DictConfig) -> None:
+    hydra: Any = HydraConfig.get()
+    folder, overrides = hydra.runtime.output_dir, list(hydra.overrides.task)
+    number = OmegaConf.select(hydra, "job.num")  # None outside a sweep
+    label = "" if number is None else f"[{number}] "
+    note, outcome = notes / f"{number or 0:06}.json", None
+    with FileLock(note.with_suffix(".lock")):
+        note.write_text(json.dumps([folder, overrides, KILLED]))
+        try:
+            run_job(workspace, Path(folder), resolve(config, overrides, workspace, typed_in), label)
+        except Exception as error:
+            if not isinstance(error, QuantplanError | OSError):
+                traceback.print_exc()
+            print(f"{label}failed: {error}", file=sys.stderr)
+            outcome = str(error)
+        note.write_text(json.dumps([folder, overrides, outcome]))
+
+
+def _read_notes(notes: Path) -> list[Point]:
+    """The outcome of every job that has started, once it has ended or died."""
+    points = []
+    for note in sorted(notes.glob("*.json")):
+        with FileLock(note.with_suffix(".lock")):
+            folder, overrides, error = json.loads(note.read_bytes())
+        points.append((Path(folder), overrides, error))
+    return points

@@ -12,8 +12,7 @@ from dvc_data.hashfile.gc import gc
 
 from quantplan.errors import QuantplanError, some
 from quantplan.pipeline import paths
-from quantplan.pipeline.settings import read_settings
-from quantplan.pipeline.verdict import check_kl
+from quantplan.pipeline.review.run import Run
 
 
 @contextmanager
@@ -37,14 +36,11 @@ def save_checkpoint(workspace: Path, destination: Path) -> None:
                 f"{workspace} has no finished checkpoint for its settings ({some(stale)} must "
                 "run). Run `dvc repro` there, or name a job's folder with --from."
             )
-        check_kl(read_settings().evaluation.max_kl)
+        Run(Path()).require_within_limit()
         destination.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=destination.parent) as partial:
             copy = Path(partial, "checkpoint")
-            copy.mkdir()
-            for path in sorted(paths.QUANTIZED.rglob("*")):
-                target = copy / path.relative_to(paths.QUANTIZED)
-                target.mkdir() if path.is_dir() else shutil.copyfile(path, target)
+            shutil.copytree(paths.QUANTIZED, copy, copy_function=shutil.copyfile)  # writable
             copy.replace(destination)
 
 

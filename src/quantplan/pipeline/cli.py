@@ -5,6 +5,7 @@ import atexit
 import errno
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -32,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     add = command(commands.init)
-    add("folder", metavar="DIR", type=Path)
+    add("folder", metavar="DIR", type=Path, help="made if it does not exist")
 
     add = command(commands.run)
     add("overrides", metavar="OVERRIDE", nargs="*", help=OVERRIDES)
@@ -42,7 +43,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("overrides", metavar="OVERRIDE", nargs="*", help=OVERRIDES)
 
     add = command(commands.save)
-    add("destination", metavar="DEST", type=Path)
+    add("destination", metavar="DEST", type=Path, help="a new or empty folder")
     add("--from", dest="job", type=Path, help="a job's folder to copy from")
 
     add = command(commands.plan, opens_model=True)
@@ -74,7 +75,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--dry-run", action="store_true", help="count, but delete nothing")
 
     add = command(commands.stage)
-    add("name", metavar="NAME")
+    add("name", metavar="NAME", help="a stage of dvc.yaml, such as validate")
     return parser
 
 
@@ -99,14 +100,17 @@ def main(arguments: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except Exception as error:
-        if os.environ.get("QUANTPLAN_TRACEBACK") or not (message := _explain(error)):
-            raise
-        print(f"error: {message}", file=sys.stderr)
+        message = _explain(error)
+        if os.environ.get("QUANTPLAN_TRACEBACK") or not message:
+            traceback.print_exc()
+        print(f"error: {message or repr(error)}", file=sys.stderr)
         return 2
 
 
 def entry() -> None:
     """Run `main`, and leave without the seconds that taking torch and transformers apart costs."""
+    # Arrow's own allocator reserves 1 GiB at its first use, which counts against ulimit -d.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     status = main()
     if sys.argv[1] == "run":
         sys.exit(status)  # Hydra's launchers stop their workers while Python shuts down

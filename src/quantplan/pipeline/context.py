@@ -2,11 +2,15 @@
 
 import os
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from quantplan.artifacts import read_json
+from quantplan.artifacts import read_json, read_table
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.pipeline import paths
 from quantplan.pipeline.settings import Model
+
+if TYPE_CHECKING:
+    from quantplan.checkpoint.weights import Weights
 
 
 def home() -> Path:
@@ -16,6 +20,12 @@ def home() -> Path:
 
 def pinned_checkpoint(model: Model) -> Checkpoint:
     return Checkpoint(model.locate(home()), read_json(paths.PIN))
+
+
+def pinned_weights(model: Model) -> "Weights":
+    from quantplan.checkpoint.weights import Weights  # the stages before `owners` need no torch
+
+    return Weights(pinned_checkpoint(model), read_table(paths.MANIFEST))
 
 
 def device() -> str:

@@ -7,10 +7,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
-
-def _hash_file(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+from quantplan.checkpoint.digests import digest
 
 
 def hash_value(value: Any) -> str:
@@ -19,7 +16,7 @@ def hash_value(value: Any) -> str:
 
 def hash_path(path: Path) -> str:
     """The content of a file, or the names and contents of a folder's files."""
-    return hash_value({p.relative_to(path).as_posix(): _hash_file(p) for p in files_in(path)})
+    return hash_value({p.relative_to(path).as_posix(): digest(p) for p in files_in(path)})
 
 
 def files_in(path: Path) -> list[Path]:

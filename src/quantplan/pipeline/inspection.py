@@ -1,4 +1,4 @@
-"""The commands that open a model outside the pipeline: explain, draft and score."""
+"""The commands that open a model outside the pipeline: explain and score."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantplan.audit.explain import explain
+from quantplan.audit.owners import find_owners
 from quantplan.audit.rules import SchemeRequest
 from quantplan.checkpoint.weights import open_weights, require_decodable
 from quantplan.data.request import Request
@@ -16,7 +17,6 @@ from quantplan.formats.limits import limits
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline.compose import current_settings
 from quantplan.pipeline.devices import choose_device
-from quantplan.pipeline.owning import find_owners
 from quantplan.pipeline.workspace import own_definitions
 from quantplan.plan.registry import load_definitions
 

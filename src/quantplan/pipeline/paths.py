@@ -19,6 +19,7 @@ QUANTIZED = BUILD / "quantized"
 LEDGER = BUILD / "ledger.parquet"
 REFERENCE = BUILD / "reference"
 TOKEN_KL = BUILD / "token_kl.parquet"
+REPORT = BUILD / "report.html"
 
 REPORTS = Path("reports")
 PIN = REPORTS / "pin.json"

@@ -145,10 +145,19 @@ def read_yaml(path: Path) -> Any:
     try:
         return YAML(typ="safe").load(path)
     except YAMLError as error:
-        raise QuantplanError(f"{path} is not valid YAML: {error}") from None
+        raise QuantplanError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
 
 
 def read_settings(workspace: Path = Path()) -> Settings:
     if not (workspace / PARAMS).is_file():
         raise QuantplanError(f"There is no {PARAMS} here. Run `quantplan compose` to write one.")
     return parse_settings(read_yaml(workspace / PARAMS))
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted name."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
+    return flat

@@ -51,4 +51,4 @@ def write_report(root: Path) -> None:
         evaluation=card.describe_data(read_json(root / paths.EVALUATION / "record.json")),
         command=card.repeat_command(provenance),
     )
-    (root / summary.REPORT).write_text(page, "utf-8")
+    (root / paths.REPORT).write_text(page, "utf-8")

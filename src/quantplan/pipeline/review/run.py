@@ -11,8 +11,7 @@ from ruamel.yaml import YAML, YAMLError
 from quantplan.artifacts import check_version
 from quantplan.errors import QuantplanError
 from quantplan.pipeline import paths
-
-PARAMS = "params.yaml"
+from quantplan.pipeline.settings import PARAMS, flatten
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Run:
     @classmethod
     def find(cls, name: str, workspace: Path) -> "Run":
         """A job or workspace folder, or else a revision of the workspace's repository."""
-        if (Path(name) / PARAMS).is_file():
+        if Path(name, PARAMS).is_file():
             return cls(Path(name))
         commit = _git(workspace, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         if commit is None:
@@ -51,7 +50,7 @@ class Run:
             raise self._unreadable(name, error) from None
 
     def params(self) -> dict[str, Any]:
-        return self._yaml(PARAMS)
+        return self._yaml(PARAMS.name)
 
     def settings(self) -> dict[str, Any]:
         """The params by dotted name. A local source is cut to its name: hashes tell the rest."""
@@ -83,8 +82,16 @@ class Run:
         return data
 
     def over_limit(self) -> bool:
-        limit, metrics = self.params()["evaluation"].get("max_kl"), self.report("metrics")
-        return limit is not None and bool(metrics) and metrics["kl"] > limit
+        limit, metrics = self.settings().get("evaluation.max_kl"), self.report("metrics")
+        return limit is not None and bool(metrics) and metrics["kl"] > float(limit)
+
+    def require_within_limit(self) -> None:
+        if self.over_limit():
+            kl, limit = self.report("metrics")["kl"], self.params()["evaluation"]["max_kl"]
+            raise QuantplanError(
+                f"KL is {kl:.4g}, above evaluation.max_kl={limit}. Use more bits, smaller groups "
+                "or another method, or raise the limit; what has been computed stays cached."
+            )
 
     def yardstick(self) -> str:
         """KL can be compared between runs only if this is equal: one source, one text."""
@@ -96,12 +103,3 @@ class Run:
 def _git(folder: Path, *arguments: str) -> bytes | None:
     done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
     return None if done.returncode else done.stdout
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted name."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat

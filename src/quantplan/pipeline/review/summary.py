@@ -13,7 +13,6 @@ from quantplan.audit.names import size
 from quantplan.pipeline import paths
 from quantplan.pipeline.review.run import Run
 
-REPORT = paths.BUILD / "report.html"
 FALLBACKS = {
     "starved": "saw too few tokens for statistics of their own",
     "damping": "needed more damping than was set",
@@ -96,6 +95,6 @@ def print_summary(root: Path) -> None:
     console.print("", grid, "", sep="\n")
     for line in (loading(run), *(f"Note: {note}" for note in cautions(run))):
         console.print(line, soft_wrap=True)
-    console.print(f"\nReport:     {root.absolute() / REPORT}", soft_wrap=True)
+    console.print(f"\nReport:     {root.absolute() / paths.REPORT}", soft_wrap=True)
     console.print(f"Checkpoint: {root.absolute() / paths.QUANTIZED}", soft_wrap=True)
     console.print("Copy it out of the cache with `quantplan save DEST` before you edit it.")

@@ -49,7 +49,7 @@ def sweep_rows(points: Sequence[Point]) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"job": folder.name, "label": label, "overrides": overrides}
         row["error"] = error
         # A point that failed only on the limit for KL still has figures worth seeing.
-        if error is None or (run.params() and run.over_limit()):
+        if error is None or run.over_limit():
             metrics = run.report("metrics")
             row |= {name: metrics[name] for name in METRICS}
             row["group"] = groups.setdefault(run.yardstick(), len(groups))

@@ -1,10 +1,9 @@
 """Edits of conf/ that `dvc repro` would ignore, since it reads params.yaml alone."""
 
 from pathlib import Path
-from typing import Any
 
 from quantplan.errors import QuantplanError, some
-from quantplan.pipeline.settings import PARAMS, Settings
+from quantplan.pipeline.settings import PARAMS, Settings, flatten
 
 
 def ignored_edits(workspace: Path, settings: Settings) -> str | None:
@@ -12,17 +11,17 @@ def ignored_edits(workspace: Path, settings: Settings) -> str | None:
     written = (workspace / PARAMS).stat().st_mtime_ns
     conf = workspace / "conf"
     newer = (path for path in conf.rglob("*.yaml") if path.stat().st_mtime_ns > written)
-    # A group's file sets only that group, and config.yaml may set anything.
+    # A group's file sets only that group, and one at the top may set anything.
     edited = tuple("" if path.parent == conf else f"{path.parent.name}." for path in newer)
     if not edited:
         return None
     from quantplan.pipeline.compose import compose_settings, params_of  # Hydra is slow to load
 
     try:
-        composed = _flat(params_of(compose_settings(workspace, []), workspace))
+        composed = flatten(params_of(compose_settings(workspace, []), workspace))
     except QuantplanError as error:
         return f"warning: conf/ was edited, and can no longer be composed: {error}"
-    ours = _flat(params_of(settings, workspace))
+    ours = flatten(params_of(settings, workspace))
     changes = [
         f"{name} is {value} there but {ours.get(name, 'absent')} here"
         for name, value in composed.items()
@@ -34,11 +33,3 @@ def ignored_edits(workspace: Path, settings: Settings) -> str | None:
         f"warning: conf/ was edited, but `dvc repro` reads only {PARAMS}: {some(changes, 5)}. "
         f"Run `quantplan compose [OVERRIDES]` to use the edit, or `touch {PARAMS}` to dismiss it."
     )
-
-
-def _flat(values: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        nested = isinstance(value, dict)
-        flat |= {f"{name}.{key}": v for key, v in value.items()} if nested else {name: value}
-    return flat
