@@ -1,10 +1,14 @@
+from functools import partial
+from queue import Queue
+
 import pytest
 import torch
 from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
 from quantplan.model.loader import StreamedModel
-from quantplan.stream import routed
+from quantplan.stream import ahead, routed
+from quantplan.stream.passes import tensors
 from quantplan.stream.walk import Walk
 
 
@@ -61,3 +65,26 @@ def test_passes_beyond_the_budget_wait_in_files(tmp_path):
         in_file = [p.stop.input.untyped_storage().filename is not None for p in passes]
     assert in_file == [False, False, True, True]
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
+
+
+def test_the_next_layer_is_read_while_this_one_is_at_work(tmp_path, monkeypatch):
+    weights = open_weights(save(tiny_model("mixtral", num_hidden_layers=3), tmp_path))
+    walk, skimmed, skim = Walk(StreamedModel(weights), tmp_path), Queue(), ahead._skim
+    monkeypatch.setattr(ahead, "_skim", lambda path, t: (skim(path, t), skimmed.put(t.key)))
+
+    def look(following, *_):
+        keys = {key for key in weights.stored if f".layers.{following}." in key}
+        assert {skimmed.get(timeout=60) for _ in keys} == keys
+
+    for following, layer in enumerate(walk.model.model.layers, 1):
+        layer.self_attn.register_forward_pre_hook(partial(look, following))
+    with walk.running():
+        walk.to_head([tiny_tokens()], "Walk")
+    assert skimmed.empty()
+
+
+def test_tensors_are_found_in_order_and_once_even_in_a_cycle():
+    a, b, c = torch.zeros(3, 1)
+    nest = [a, {"pair": (b, "text"), "again": a}]
+    nest += [nest, c]
+    assert list(map(id, tensors(nest))) == list(map(id, (a, b, c)))

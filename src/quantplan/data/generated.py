@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
@@ -15,6 +14,7 @@ from quantplan.data.encoder import Encoder
 from quantplan.data.request import HUB, SUFFIXES, Request
 from quantplan.errors import QuantplanError
 from quantplan.model.loader import compute_dtype, load_whole
+from quantplan.model.memory import free_memory
 from quantplan.progress import track
 
 MIN_CACHE_BYTES = 1 << 30
@@ -125,9 +125,7 @@ def _cached_per_token(config: Any) -> int:
 
 
 def _require_memory(needed: int, device: torch.device, role: str) -> None:
-    on_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-    if needed > free:
+    if needed > (free := free_memory(device)):
         raise QuantplanError(
             f"Generating text needs the whole model in memory: {needed / 2**30:.1f} GiB on "
             f"{device}, where {free / 2**30:.1f} GiB is free. {_other_sources(role)}"

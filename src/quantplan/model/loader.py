@@ -1,7 +1,7 @@
 """A model shell that holds only the weights in use."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import islice
 from types import SimpleNamespace
@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor, nn
 
+from quantplan.checkpoint.header import Stored
 from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
 from quantplan.model import experts, linears
@@ -73,6 +74,19 @@ class StreamedModel:
         """The stored tensors under a module."""
         under = (name for name in self._blanks if inside(name, module))
         return [name for name in under if with_experts or name not in self._fused]
+
+    def stored(self) -> dict[str, list[Stored]]:
+        """What the checkpoint's files hold, by the module that it loads into."""
+        entries: dict[str, list[str]] = defaultdict(list)
+        for name, recipe in self.lineage.recipes.items():
+            entries[name.rpartition(".")[0]] += recipe.sources
+        for (owner, _), keys in self.lineage.stacks.items():
+            entries[owner] += keys.values()
+        weights = self.weights
+        return {
+            module: [weights.stored[key] for name in names for key in weights.entries[name].keys]
+            for module, names in entries.items()
+        }
 
     def towers(self) -> list[str]:
         """The nested models that text does not pass through, such as a vision encoder."""

@@ -1,10 +1,23 @@
 """A forward pass that can be stopped at any module and continued later."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from greenlet import getcurrent, greenlet
 from torch import Tensor
+
+
+def tensors(value: Any) -> Iterator[Tensor]:
+    """Every tensor in nested tuples, lists and mappings, in order, and each only once."""
+    waiting, visited = [value], {}
+    while waiting:
+        if id(value := waiting.pop()) in visited:
+            continue
+        visited[id(value)] = value  # kept, so that no other object can take its id
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, Mapping | tuple | list):
+            waiting += reversed(list(value.values() if isinstance(value, Mapping) else value))
 
 
 class Stop(NamedTuple):

@@ -38,15 +38,18 @@ class Routed:
         calls = [experts.routing(module, stop.args, stop.kwargs) for stop in stops]
         self.module, self.device = module, spill.device
         self._shapes = [stop.input.shape for stop in stops]
-        home = spill.home(sum(call.hidden.nbytes + 4 * call.hidden.numel() for call in calls))
-        self.hidden = torch.cat([call.hidden.to(home) for call in calls])  # [T, H]
-        self._out = torch.zeros_like(self.hidden, dtype=torch.float32)
+        lengths, first = [len(call.hidden) for call in calls], calls[0].hidden
+        shape = (sum(lengths), first.shape[1])
+        self.hidden = spill.zeros(shape, first.dtype)  # [T, H]
+        self._out = spill.zeros(shape, torch.float32)
+        for room, call in zip(self.hidden.split(lengths), calls, strict=True):
+            room.copy_(call.hidden)
         if routed_as is not None:
             self.rows: tuple[Tensor, ...] = routed_as.rows
             self.gates: tuple[Tensor, ...] = routed_as.gates
             # Where routing is folded into the input, a token that was not sent arrives as zeros.
-            absent = ~self.hidden.any(-1)
-            self.hidden[absent] = routed_as.hidden.to(home)[absent]
+            absent = ~self.hidden.any(-1).cpu()
+            self.hidden[absent] = routed_as.hidden[absent].to(self.hidden.device)
             return
         index = torch.cat([call.chosen.cpu() for call in calls])
         gates = torch.cat([call.gates.cpu() for call in calls])
@@ -78,10 +81,9 @@ class Routed:
         self._out.index_add_(0, self.rows[expert].to(home), out.to(home))
 
     def outputs(self) -> list[Tensor]:
-        """What the module returns to each pass."""
+        """What the module returns to each pass, as float32 views of one buffer."""
         parts = self._out.split([shape[:-1].numel() for shape in self._shapes])
-        dtype = self.hidden.dtype
-        return [p.to(dtype, copy=True).view(s) for p, s in zip(parts, self._shapes, strict=True)]
+        return [part.view(shape) for part, shape in zip(parts, self._shapes, strict=True)]
 
 
 def one(matrices: dict[str, Tensor], index: int) -> dict[str, Tensor]:

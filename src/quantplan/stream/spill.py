@@ -5,18 +5,23 @@ pointed at a copy in host memory or in a file, and pointed back before the pass 
 that is missed stays where it is, which costs memory but changes no result.
 """
 
+import math
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor, UntypedStorage, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from quantplan.stream.passes import Pass
+from quantplan.model.memory import free_memory
+from quantplan.stream.passes import Pass, tensors
 
+HOST = torch.device("cpu")
+BLOCK = 2**16  # bytes
 SMALLEST = 4096
 """Bytes. A smaller tensor is not worth a copy."""
 
@@ -24,53 +29,58 @@ Sharing = list[Tensor]
 """Tensors that are views of one storage."""
 
 
-def free_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    return psutil.virtual_memory().available
-
-
 class Spill:
     def __init__(self, device: torch.device, budget: int | None, folder: Path) -> None:
-        self.device, self.folder = device, folder
-        # The other half is for the layer, its statistics and the pass that is running.
-        self.budget = free_memory(device) // 2 if budget is None else budget
-        self._host_budget = free_memory(torch.device("cpu")) // 2 if device.type == "cuda" else 0
-        self._on_device: dict[Pass, int] = {}
-        self._on_host: dict[Pass, int] = {}
+        self.device, self._folder = device, folder
+        # The rest is for the layer and its solve, which take half of an 80 GB GPU at 70B.
+        self._budgets = {device: free_memory(device) // 3 if budget is None else budget}
+        self._budgets.setdefault(HOST, free_memory(HOST) // 3)
+        self._held = WeakIdKeyDictionary()  # (place, bytes), by pass or buffer
         self._moved: dict[Pass, list[Sharing]] = {}
 
-    def home(self, nbytes: int) -> torch.device:
-        """Where a working buffer of this size belongs."""
-        fits = sum(self._on_device.values()) + nbytes <= self.budget
-        return self.device if fits else torch.device("cpu")
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """A working buffer, which counts against the budget for as long as it lives."""
+        size = math.prod(shape) * dtype.itemsize
+        if (place := self._place(size)) is None:
+            # Written out, since a hole that meets a full disk ends the process without a word.
+            blocks = repeat(bytes(BLOCK), math.ceil(size / BLOCK))
+            return self._in_file(blocks, size).view(dtype).view(shape)
+        buffer = torch.zeros(shape, dtype=dtype, device=place)
+        self._held[buffer] = place, size
+        return buffer
 
     def park(self, stopped: Pass) -> None:
         """Passes run in rotation, so those that fit stay for good and only the rest travel."""
         groups = self._activations(stopped)
         size = sum(group[0].untyped_storage().nbytes() for group in groups)
-        if sum(self._on_device.values()) + size <= self.budget:
-            self._on_device[stopped] = size
+        place = self._place(size)
+        self._held[stopped] = place, size
+        if place == self.device:
             return
-        to_host = sum(self._on_host.values()) + size <= self._host_budget
-        self._on_host[stopped] = size * to_host
         self._moved[stopped] = groups
         for group in groups:
             raw = _bytes(group).cpu()
-            _point(group, (raw if to_host else self._to_file(raw)).untyped_storage())
+            kept = raw if place else self._in_file([raw.numpy().data], len(raw))
+            _point(group, kept.untyped_storage())
 
     def wake(self, stopped: Pass) -> None:
-        self._on_device.pop(stopped, None)
-        self._on_host.pop(stopped, None)
+        self._held.pop(stopped, None)
         for group in self._moved.pop(stopped, ()):
             _point(group, _bytes(group).to(self.device, copy=True).untyped_storage())
 
-    def _to_file(self, raw: Tensor) -> Tensor:
+    def _place(self, size: int) -> torch.device | None:
+        """The device if `size` bytes fit its budget, or else the host. None stands for a file."""
+        for place, budget in self._budgets.items():
+            if size + sum(held for at, held in self._held.values() if at == place) <= budget:
+                return place
+        return None
+
+    def _in_file(self, blocks: Iterable[bytes | memoryview], size: int) -> Tensor:
         # The mapping outlives the file's name, so a killed run leaves nothing behind.
-        with tempfile.NamedTemporaryFile(dir=self.folder) as file:
-            file.write(raw.numpy().data)
+        with tempfile.NamedTemporaryFile(dir=self._folder) as file:
+            file.writelines(blocks)
             file.flush()
-            return torch.from_file(file.name, shared=True, size=len(raw), dtype=torch.uint8)
+            return torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8)
 
     def _activations(self, stopped: Pass) -> list[Sharing]:
         roots: list[Any] = [stopped.stop, stopped.seen]
@@ -78,8 +88,11 @@ class Spill:
         while frame is not None:
             roots.extend(frame.f_locals.values())
             frame = frame.f_back
+        found = {id(tensor): tensor for tensor in tensors(roots)}
+        # A view keeps its base alive, and the base would keep the old storage.
+        found |= {id(t._base): t._base for t in found.values() if t._base is not None}
         groups = defaultdict(list)
-        for tensor in _tensors(roots, set()):
+        for tensor in found.values():
             storage = tensor.untyped_storage()
             if tensor.device.type == self.device.type and storage.nbytes() >= SMALLEST:
                 groups[storage.data_ptr()].append(tensor)
@@ -88,21 +101,6 @@ class Spill:
             for group in groups.values()
             if not any(isinstance(tensor, nn.Parameter | nn.Buffer) for tensor in group)
         ]
-
-
-def _tensors(values: Any, visited: set[int]) -> Iterator[Tensor]:
-    for value in values:
-        if id(value) in visited:
-            continue
-        visited.add(id(value))
-        if isinstance(value, Tensor):
-            yield value
-            # A view keeps its base alive, and the base would keep the old storage.
-            yield from _tensors([value._base], visited)
-        elif isinstance(value, tuple | list):
-            yield from _tensors(value, visited)
-        elif isinstance(value, Mapping):
-            yield from _tensors(value.values(), visited)
 
 
 def _bytes(group: Sharing) -> Tensor:

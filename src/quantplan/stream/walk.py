@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import repeat
+from itertools import pairwise, repeat
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from quantplan.errors import QuantplanError
 from quantplan.model.loader import StreamedModel
 from quantplan.progress import track
-from quantplan.stream.passes import Pass, current, pause
+from quantplan.stream.ahead import reading_ahead
+from quantplan.stream.passes import Pass, Stop, current, pause
 from quantplan.stream.routed import Routed, chunks, one
 from quantplan.stream.spill import Spill
 
@@ -59,7 +60,8 @@ class Walk:
     ) -> Any:
         if current() is None:
             return own(*args, **kwargs)
-        return pause(name, args, kwargs).to(self.streamed.device)
+        dtype = Stop(name, args, kwargs).input.dtype
+        return pause(name, args, kwargs).to(self.streamed.device, dtype, copy=True)
 
     def start(self, batches: Sequence[Tensor], original: bool = False) -> list[Pass]:
         """A pass for each batch of tokens [windows, length], stopped at the first layer."""
@@ -90,7 +92,12 @@ class Walk:
             while name := next(filter(self._stops(passes).__contains__, self.layers), None):
                 yield name
 
-        yield from track(layers(), label, len(self.layers))
+        following = dict(pairwise(self.layers))
+        with reading_ahead(self.streamed) as read_ahead:
+            for name in track(layers(), label, len(self.layers)):
+                if name in following:
+                    read_ahead(following[name])
+                yield name
         if not all(p.at(self.head) for p in passes):
             raise QuantplanError(
                 f"{type(self.model).__name__} finished without calling {self.head} on its hidden "
