@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import random
 import resource
 import sys
@@ -12,6 +13,8 @@ from tempfile import TemporaryDirectory
 from measure import Cost, measure
 
 STAGES = ("quantize", "export", "reference", "evaluate")
+CAP_MIB = 1280
+LAYER_MIB = 26  # at hidden size 1024: 13 · 1024² weights of two bytes
 
 
 def workspace(folder: Path, layers: int, hidden: int, windows: int) -> Path:
@@ -35,29 +38,35 @@ def stage_costs(folder: Path, stages: tuple[str, ...] = STAGES) -> dict[str, Cos
     return {stage: measure(["quantplan", "stage", stage], folder) for stage in stages}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cap-mib", type=int, default=1280)
-    parser.add_argument("--times-cap", type=int, default=3, help="the large checkpoint's size")
-    options = parser.parse_args()
-    with TemporaryDirectory() as temporary:
-        root = Path(temporary)
-        few, many = (stage_costs(workspace(root / f"{n}", n, 512, 16)) for n in (4, 40))
-        for stage in STAGES:
-            a, b = few[stage].peak_mib, many[stage].peak_mib
-            print(f"{stage}: {a} MiB at 4 layers, {b} MiB at 40 ({b / a - 1:+.0%})", flush=True)
-        long = stage_costs(workspace(root / "long", 4, 512, 160), STAGES[:1])["quantize"]
-        print(f"quantize: {few['quantize'].seconds} s at 8,192 tokens, {long.seconds} s at 81,920")
+def growth(root: Path) -> None:
+    few, many = (stage_costs(workspace(root / f"{n}", n, 512, 16)) for n in (4, 40))
+    for stage in STAGES:
+        a, b = few[stage].peak_mib, many[stage].peak_mib
+        print(f"{stage}: {a} MiB at 4 layers, {b} MiB at 40 ({b / a - 1:+.0%})", flush=True)
+    long = stage_costs(workspace(root / "long", 4, 512, 160), STAGES[:1])["quantize"]
+    print(f"quantize: {few['quantize'].seconds} s at 8,192 tokens, {long.seconds} s at 81,920")
 
-        layer_mib = 26  # 13 · 1024² weights of two bytes
-        layers = -(-options.times_cap * options.cap_mib // layer_mib)
-        large = workspace(root / "large", layers, 1024, 2)
-        resource.setrlimit(resource.RLIMIT_DATA, (options.cap_mib * 2**20,) * 2)
-        cost = measure(["dvc", "repro"], large)
-        print(
-            f"dvc repro: {layers * layer_mib} MiB of weights under a cap of {options.cap_mib} MiB "
-            f"took {cost.seconds} s, and {cost.peak_mib} MiB at most"
-        )
+
+def capped(root: Path) -> None:
+    """The cap stays on this process, so this trial comes last."""
+    layers = math.ceil(3 * CAP_MIB / LAYER_MIB)
+    large = workspace(root / "large", layers, 1024, 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (CAP_MIB * 2**20,) * 2)
+    cost = measure(["dvc", "repro"], large)
+    print(
+        f"dvc repro: {layers * LAYER_MIB} MiB of weights under a cap of {CAP_MIB} MiB took "
+        f"{cost.cpu_seconds} CPU seconds, and {cost.peak_mib} MiB at most"
+    )
+
+
+def main() -> None:
+    trials = {"growth": growth, "capped": capped}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=trials)
+    only = parser.parse_args().only
+    with TemporaryDirectory() as temporary:
+        for name in [only] if only else trials:
+            trials[name](Path(temporary))
 
 
 if __name__ == "__main__":

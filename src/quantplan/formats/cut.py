@@ -1,6 +1,5 @@
 """A large model cut to one layer of each layout, with its config and its files left as they are."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,21 +10,13 @@ from quantplan.model.loader import StreamedModel
 
 def repeated_layers(streamed: StreamedModel, prefixes: Sequence[str]) -> list[str]:
     """The decoder layers that are built and stored like an earlier one."""
-    lineage, weights = streamed.lineage, streamed.weights
-    sources = [(tensor, list(recipe.sources)) for tensor, recipe in lineage.recipes.items()]
-    sources += [
-        (f"{owner}.{part}", list(keys.values())) for (owner, part), keys in lineage.stacks.items()
-    ]
-    shapes: dict[str, set[Any]] = defaultdict(set)
-    for tensor, names in sources:
-        stored = (weights.stored[key] for name in names for key in weights.entries[name].keys)
-        shapes[tensor.rpartition(".")[0]] |= {(s.dtype, s.shape) for s in stored}
-
+    stored = streamed.stored().items()
+    shapes = {module: frozenset((s.dtype, s.shape) for s in held) for module, held in stored}
     first: dict[tuple[Any, ...], str] = {}
     layers = streamed.layers(prefixes)
     for layer in layers:
         modules = streamed.model.get_submodule(layer).named_modules(prefix=layer)
-        layout = tuple((type(m), _switches(m), frozenset(shapes[name])) for name, m in modules)
+        layout = tuple((type(m), _switches(m), shapes.get(name)) for name, m in modules)
         first.setdefault(layout, layer)
     return [layer for layer in layers if layer not in first.values()]
 

@@ -7,6 +7,7 @@ exported with random codes, by the real exporter, and loaded.
 import math
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -19,6 +20,7 @@ from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.codes import Codes, write_codes
 from quantplan.errors import QuantplanError
 from quantplan.formats import stock
+from quantplan.formats.cut import repeated_layers
 from quantplan.formats.export import DEQUANTIZE, RUNTIME_NAMES, export
 from quantplan.formats.limits import family, limits, skip_rule
 from quantplan.formats.read import open_quantized
@@ -29,6 +31,7 @@ from quantplan.model.twin import build_twin
 from quantplan.targets import Target
 
 Layout = tuple[str, ...]
+LAYERS_AT_ONCE = 64  # besides the first of each layout; a deeper twin is loaded in several turns
 
 
 def rehearse(
@@ -64,8 +67,10 @@ def _choices(twin: "_Twin", targets: list[Target]) -> list[str]:
         choices.append("format.loader=vllm, for vLLM and quantplan.load")
     symmetric = [replace(t, scheme=replace(t.scheme, symmetric=True)) for t in targets]
     trials = {"scheme.symmetric=true": symmetric} if symmetric != targets else {}
-    # Experts come first, as the usual cause.
-    for glob in dict.fromkeys(map(family, sorted(targets, key=lambda t: t.expert is None))):
+    # Experts come first, as the usual cause, and all together, as their kinds may share keys.
+    experts = {family(target) for target in targets if target.expert is not None}
+    dense = dict.fromkeys(family(target) for target in targets if target.expert is None)
+    for glob in [*(experts if len(experts) < 2 else ["*.experts.*"]), *dense]:
         rest = [target for target in targets if not fnmatchcase(target.name, glob)]
         left = 1 - _size(rest) / _size(targets)
         cost = f"leaves {left:.0%} of the targeted weights as floats"
@@ -84,6 +89,7 @@ def _size(targets: list[Target]) -> int:
 class _Twin:
     weights: Weights
     owners: pa.Table
+    prefixes: list[str]
     format_name: str
     trust_remote_code: bool
 
@@ -105,7 +111,7 @@ class _Twin:
         weights = open_weights(folder)
         prefixes = owners["prefix"].drop_null().unique().to_pylist()
         owners = map_owners(weights, prefixes, trust_remote_code)
-        return cls(weights, owners, format_name, trust_remote_code)
+        return cls(weights, owners, prefixes, format_name, trust_remote_code)
 
     def first_that_loads(self, targets: list[Target]) -> tuple[Layout, stock.Outcome]:
         """Where none does, the plain layout and its fault."""
@@ -126,8 +132,9 @@ class _Twin:
         generator = torch.Generator().manual_seed(0)
         with TemporaryDirectory() as scratch:
             codes, out = Path(scratch), Path(scratch) / "twin"
-            made = {target.name: random_codes(target, generator) for target in small}
-            write_codes(codes / "all.safetensors", made, {})
+            for number, target in enumerate(small):
+                made = {target.name: random_codes(target, generator)}
+                write_codes(codes / f"{number}.safetensors", made, {})
             export(
                 *(self.weights, self.owners, small, codes, out, self.format_name),
                 method="rehearsal",
@@ -135,9 +142,19 @@ class _Twin:
                 trust_remote_code=trust,
                 quiet=True,
             )
-            dtype = FORMATS[self.format_name].KERNEL_DTYPE
-            ours = StreamedModel(open_quantized(out), "cpu", dtype, trust)
-            return stock.compare(out, ours, trust)
+            return self._compare(out)
+
+    def _compare(self, out: Path) -> stock.Outcome:
+        """The first fault, or else the outcome of the last turn. Every layer has its turn."""
+        dtype, trust = FORMATS[self.format_name].KERNEL_DTYPE, self.trust_remote_code
+        shell = partial(StreamedModel, open_quantized(out), "cpu", dtype, trust)
+        repeated = repeated_layers(ours := shell(), self.prefixes)
+        for start in range(0, len(repeated) or 1, LAYERS_AT_ONCE):
+            ours = shell() if start else ours  # a comparison uses it up
+            others = repeated[:start] + repeated[start + LAYERS_AT_ONCE :]
+            if (outcome := stock.compare(out, ours, trust, others)).fault:
+                break
+        return outcome
 
     def _shrunk(self, targets: list[Target]) -> list[Target]:
         """The twin's targets. Its groups are smaller, and differ where the real ones do."""

@@ -8,9 +8,11 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from quantplan.errors import some
@@ -98,9 +100,15 @@ def _load(
 ) -> tuple[nn.Module, dict[str, Any]]:
     options = {"dtype": ours.dtype, "output_loading_info": True}
     if bypassed:
-        return without_layers(type(ours.model), bypassed).from_pretrained(folder, **options)
+        with patch.object(transformers.modeling_utils, "safe_open", _open_unmapped):
+            return without_layers(type(ours.model), bypassed).from_pretrained(folder, **options)
     stock = auto_class(ours.model.config)
     return stock.from_pretrained(folder, trust_remote_code=trust_remote_code, **options)
+
+
+def _open_unmapped(*args: Any, **options: Any) -> Any:
+    """As the loader opens a shard on Windows. A map of every shard counts against `ulimit -d`."""
+    return safe_open(*args, **options | {"backend": "pread"})
 
 
 def _observe(model: nn.Module, tokens: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
