@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from statistics import mode
 from typing import Any
 
 from quantplan.audit.coverage import FLOATS, bytes_of
@@ -13,7 +14,8 @@ from quantplan.targets import Target
 DEGREES = (2, 4, 8, 16)
 FLOAT_BYTES = dict(FLOATS.values())
 LOW_SHARE = 0.5
-EXPERT_CHUNK_BYTES = 2**31  # about what the engine spends on the experts that it solves at once
+LIBRARY_BYTES = 700 * 10**6  # torch, transformers and the kernels, once they are loaded
+EXPERT_SOLVE_BYTES = 2**32  # for a chunk of experts on a GPU; a CPU takes a sixteenth of that
 
 
 def _scale_bytes(target: Target) -> int:
@@ -33,22 +35,32 @@ def packed_bytes(target: Target) -> int:
 
 
 def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes: int) -> int:
-    """Weights and solver state at their peak. Routed experts are loaded a few at a time."""
+    """What `gptq` or `drift` needs when all activations spill. Experts come a few at a time."""
     layers: Counter[int | None] = Counter()
-    stacks: Counter[tuple[str, int]] = Counter()
+    stacks: Counter[tuple[str, int, int | None]] = Counter()
     for target in targets:
         if not target.expert:
             layers[target.layer] += target.rows * target.columns
-            stacks[target.fused, target.columns] += target.rows
-    # In float32: a second moment, its factor and a work copy; the matrix, its error and its codes.
-    solver = max(12 * columns * (columns + rows) for (_, columns), rows in stacks.items())
-    routed = [t for t in targets if t.expert is not None]
-    experts = sum(
-        12 * t.columns * (t.columns + t.rows) for t in routed if t.layer == routed[0].layer
-    )
-    solver = max(solver, min(experts, EXPERT_CHUNK_BYTES))
+            stacks[target.fused, target.columns, target.expert] += target.rows
+    experts = 1 + max(target.expert or 0 for target in targets)
+    solver = 0
+    for (_, columns, expert), rows in stacks.items():
+        # Measured: up to eight float32 copies each of the second moment and of the matrix.
+        one = 32 * columns * (columns + rows)
+        chunk = 0 if expert is None else min(experts * one, EXPERT_SOLVE_BYTES)
+        solver = max(solver, one, chunk)
     outside = sum(cell["bytes"] for cell in coverage["regions"].get("outside", {}).values())
-    return outside + 2 * float_bytes * max(layers.values()) + solver
+    layer = (2 * float_bytes + 1) * max(layers.values())  # the original, the decoded, the codes
+    return LIBRARY_BYTES + outside + layer + solver
+
+
+def _activations(targets: Sequence[Target], float_bytes: int) -> int:
+    """Bytes for a token that waits at the widest input, and as much again for the allocator."""
+    hidden = mode(target.columns for target in targets)
+    widest = max((target.columns for target in targets if target.expert is None), default=0)
+    routed = any(target.expert is not None for target in targets)
+    # The frames hold the embedding, the layer's input, the residual stream and its normed form.
+    return 2 * ((4 * hidden + widest) * float_bytes + routed * hidden * (float_bytes + 4))
 
 
 def _obstacle(
@@ -94,6 +106,7 @@ def dry_run(
         "output_bytes": output,
         "bits_per_weight": round(8 * packed / weights, 4),
         "memory_bytes": _memory(coverage, targets, FLOAT_BYTES[dtype]),
+        "activation_bytes_per_token": _activations(targets, FLOAT_BYTES[dtype]),
         "disk_bytes": coverage["bytes"] + codes + output,
         "tensor_parallel": [1, *(degree for degree, why in obstacles.items() if not why)],
         "tensor_parallel_obstacles": {str(d): why for d, why in obstacles.items() if why},
@@ -121,6 +134,7 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
     if obstacles := estimate["tensor_parallel_obstacles"]:
         first = min(obstacles, key=int)
         degrees += f" (not {first}: {obstacles[first]})"
+    least, waiting = estimate["memory_bytes"], 64 * 512 * estimate["activation_bytes_per_token"]
     lines = [
         f"Source           {size(coverage['bytes'])} in {coverage['tensors']:,} tensors, "
         "all accounted for",
@@ -128,13 +142,14 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
         f"{bytes_of(coverage, 'quantized') / coverage['bytes']:.0%} of the bytes",
         f"Output size      {size(estimate['output_bytes'])}",
         f"Bits per weight  {estimate['bits_per_weight']:.2f} in those matrices, with their scales",
-        f"Memory           about {size(estimate['memory_bytes'])} for weights and solver, "
-        "plus activations and libraries",
+        f"Memory           about {size(least + waiting)} for gptq and {size(least + 2 * waiting)} "
+        f"for drift at 64 x 512 tokens; {size(least)} if activations spill",
         f"Disk             about {size(estimate['disk_bytes'])} for source, codes and output",
         f"Tensor parallel  {degrees}",
     ]
     if unloaded := coverage["regions"].get("unloaded"):
-        lines.append(f"Never loaded     {unloaded['kept']['tensors']:,} tensors, kept as they are")
+        count = sum(cell["tensors"] for cell in unloaded.values())
+        lines.append(f"Never loaded     {count:,} tensors, carried over")
     for rule in coverage["rules"]:
         lines.append(
             f"Rule {rule['match']!r} decides {rule['won']} of its {rule['matched']} matches"
