@@ -4,6 +4,7 @@ It uses the library alone: no network, DVC or Hydra.
 """
 
 import argparse
+import gc
 import time
 from collections import Counter
 from contextlib import ExitStack
@@ -12,7 +13,7 @@ from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import torch
-from plain_gptq import PlainGptq, PlainStatistics
+from plain_gptq import PlainGptq
 from synthetic import write_synthetic
 
 from quantplan.audit.owners import map_owners
@@ -23,7 +24,6 @@ from quantplan.engine.quantize import quantize
 from quantplan.engine.solver import Solver
 from quantplan.formats.limits import limits
 from quantplan.methods.registry import make_method
-from quantplan.methods.statistics import Statistics
 from quantplan.model.loader import StreamedModel
 from quantplan.plan.registry import load_definitions
 
@@ -39,11 +39,9 @@ MOE |= {
 }
 # shape: config, and how many of its layers are run. All 48 of the second would take 61 GB of disk.
 SHAPES = {"Llama-3-8B": (LLAMA, 32), "Qwen3-30B-A3B": (MOE, 6)}
-PHASES = {
-    "read": [(StreamedModel, "read"), (StreamedModel, "read_experts")],
-    "statistics": [(Statistics, "add"), (PlainStatistics, "add")],
-    "solve": [(Solver, "solve")],
-}
+TOY = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
+TOY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256, "num_experts": 16}
+PHASES = ("read", "sums", "solve")
 
 
 def run(folder, method, tokens, device):
@@ -72,52 +70,52 @@ def run(folder, method, tokens, device):
 
     with ExitStack() as stack:
         work = Path(stack.enter_context(TemporaryDirectory()))
-        for phase, places in PHASES.items():
-            for owner, name in places:
-                stack.enter_context(patch.object(owner, name, timed(phase, getattr(owner, name))))
+        for phase, owner, name in (
+            ("read", StreamedModel, "read"),
+            ("read", StreamedModel, "read_experts"),
+            ("sums", type(method.statistics(torch.empty(1, 1, 1))), "add"),
+            ("solve", Solver, "solve"),
+        ):
+            stack.enter_context(patch.object(owner, name, timed(phase, getattr(owner, name))))
         job = (weights, targets, plan, plan.shared_input_plan(config).groups, method, tokens)
         timed("total", quantize)(*job, work / "codes", scratch=work / "scratch", device=device)
     return seconds
 
 
+def row(folder, layers, method, tokens, device):
+    """Seconds in all, for a layer, by phase and for the rest; then the peak GiB on a GPU."""
+    if device == "cuda":
+        gc.collect()  # the last run's model refers to itself through its hooks
+        torch.cuda.empty_cache()  # or its memory would not count as free in this run's budget
+        torch.cuda.reset_peak_memory_stats()
+    seconds = run(folder, method, tokens, device)
+    total = seconds.pop("total")
+    times = [total, total / layers, *(seconds[phase] for phase in PHASES), total - seconds.total()]
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    return " | ".join(f"{value:.1f}" for value in (*times, peak))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda")
-    parser.add_argument("--windows", type=int, default=128, help="of 2,048 tokens")
-    parser.add_argument(
-        "--shrink", type=int, default=1, help="divide every size, to try it on a CPU"
-    )
+    parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script itself")
     options = parser.parse_args()
-    tokens = torch.randint(256, (options.windows, 2048), generator=torch.Generator().manual_seed(0))
+    windows = (8, 128) if options.toy else (128, 2048)
+    tokens = torch.randint(256, windows, generator=torch.Generator().manual_seed(0))
     print("| Shape | Method | Layers | Seconds | A layer | Read | Sums | Solve | Rest | GiB |")
     print("|---" * 10 + "|")
-    for shape, (config, layers) in SHAPES.items():
+    for shape, (config, depth) in SHAPES.items():
         config = COMMON | config
-        config |= {
-            k: max(128, v // options.shrink // 128 * 128)
-            for k, v in config.items()
-            if k.endswith("_size")
-        }
-        layers = max(1, layers // options.shrink)
+        if options.toy:
+            config, depth = {name: TOY.get(name, value) for name, value in config.items()}, 2
         # The baseline takes too long for more than one layer; compare it by the layer.
-        for count, methods in ((1, [PlainGptq()]), (layers, map(make_method, ("gptq", "drift")))):
-            with TemporaryDirectory() as folder:
-                write_synthetic(Path(folder), config | {"num_hidden_layers": count}, options.device)
+        for layers, methods in ((1, [PlainGptq()]), (depth, map(make_method, ("gptq", "drift")))):
+            with TemporaryDirectory() as name:
+                folder = Path(name)
+                write_synthetic(folder, config | {"num_hidden_layers": layers}, options.device)
                 for method in methods:
-                    seconds = run(folder, method, tokens, options.device)
-                    total = seconds.pop("total")
-                    times = [
-                        total,
-                        total / count,
-                        *map(seconds.get, PHASES),
-                        total - seconds.total(),
-                    ]
-                    peak = torch.cuda.max_memory_allocated() / 2**30
-                    cells = [shape, method.name, count, *(f"{v:.1f}" for v in (*times, peak))]
-                    print("|", " | ".join(map(str, cells)), "|", flush=True)
-                    if options.device == "cuda":
-                        torch.cuda.empty_cache()
-                        torch.cuda.reset_peak_memory_stats()
+                    cells = row(folder, layers, method, tokens, options.device)
+                    print(f"| {shape} | {method.name} | {layers} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

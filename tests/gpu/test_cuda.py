@@ -35,7 +35,8 @@ def test_float_grids_round_as_on_the_cpu(tmp_path, grid):
     for device in ("cpu", "cuda"):
         job.run(tmp_path / device, device=device)
     cpu, cuda = (dequantized(tmp_path / device / "codes") for device in ("cpu", "cuda"))
-    assert all((cpu[name] != cuda[name]).float().mean() < 0.01 for name in cpu)
+    # A GPU divides by a number through its reciprocal, which moves a float32 scale's last bit.
+    assert all(cpu[name].isclose(cuda[name], rtol=1e-6).float().mean() > 0.99 for name in cpu)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "mixtral"])
