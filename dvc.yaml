@@ -187,6 +187,7 @@ stages:
       - build/targets.parquet
       - build/tokens/calibration
       - build/codes
+      - build/modules.parquet
     outs:
       - build/quantized
       - build/ledger.parquet

@@ -8,5 +8,5 @@ from quantplan.pipeline.settings import Settings
 
 
 def main(settings: Settings) -> None:
-    print_summary(Path())
+    print_summary(Path.cwd())
     Run(Path()).require_within_limit()

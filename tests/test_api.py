@@ -46,6 +46,12 @@ def test_weights_are_read_on_first_use(tmp_path):
         _ = loaded.model
 
 
+def test_loading_leaves_the_callers_seed_alone(tmp_path):
+    folder, state = tiny_checkpoint(tmp_path), torch.get_rng_state()
+    assert load(folder).model.config.model_type == "llama"
+    assert torch.equal(torch.get_rng_state(), state)
+
+
 def test_an_injected_tree_wins_and_stays_with_its_instance(tmp_path):
     tree = ["model", "layers", "#", {"mlp": ("down_proj:0:down",)}]
     injected = load(tiny_checkpoint(tmp_path), module_tree=tree)

@@ -55,6 +55,7 @@ def test_every_setting_is_documented():
         ("scheme.bitz=3", "scheme.bitz is not a setting"),
         ("+model.token=hf_secret", "model.token is not a setting"),
         ("method=gptx", "Available options in 'method'"),
+        ("model=owner/name", "smollm2. For a Hub id or a path, write model.source=owner/name"),
         ("scheme.bits=9", "scheme.bits is 9"),
         ("scheme.bits=true", "scheme.bits is True"),
         ("scheme.bits=3,4", "--multirun"),

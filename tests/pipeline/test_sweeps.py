@@ -55,7 +55,9 @@ def test_a_sweep_over_rules_survives_a_failed_point_and_a_cleaning(finished):
     finished.run("quantplan", "save", "--from", folder / "1", folder.parent / "saved")
     assert hashes(folder.parent / "saved") == mixed
     shutil.rmtree(folder)
-    finished.run("quantplan", "clean", "--dry-run")
+    finished.run("git", "rm", "--cached", "dvc.lock")  # like the commits from before a first run
+    finished.run("git", "commit", "--message", "No results")
+    assert finished.run("quantplan", "clean", "--dry-run").output.startswith("Would delete")
     assert mixed["model.safetensors"] in hashes(finished.root / ".dvc/cache").values()
     finished.run("quantplan", "clean")
     cached = hashes(finished.root / ".dvc/cache").values()

@@ -65,6 +65,7 @@ def test_failures_and_fallbacks_are_not_hidden(copy, capsys):
     ):
         assert words in text and words in out
     assert str(copy / "build" / "quantized") in out and "Top-1 agreement" in out
+    assert f"quantplan save --from {copy} DEST" in out
 
 
 def test_a_lossless_run_has_nothing_to_plot(copy):
@@ -95,6 +96,11 @@ def test_a_card_for_a_hub_model_warns_of_a_loader_that_failed(four_bits, tmp_pat
     card = ModelCard.load(tmp_path / "README.md")
     assert card.data.base_model == "org/name" and "`org/name` at `abc123`" in card.text
     assert re.search(r"\| transformers \|.*do not load", card.text)
+
+
+def test_a_method_that_reads_no_text_claims_no_calibration(eight_bits):
+    assert "the method reads no text" in (eight_bits / "build/quantized/README.md").read_text()
+    assert "also calibration text" not in page(eight_bits)
 
 
 def test_the_rows_of_a_table_are_counted():

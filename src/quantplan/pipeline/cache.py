@@ -1,5 +1,6 @@
 """Taking results out of DVC's cache, and freeing the rest."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -58,6 +59,8 @@ def clean_cache(workspace: Path, elsewhere: Sequence[Path], dry: bool) -> tuple[
                 f"The cache of {workspace} lies outside it, so others may depend on it. "
                 "Clean the workspace that holds the cache."
             )
+        # DVC warns of every output in every commit that has no results.
+        logging.getLogger("dvc").setLevel(logging.ERROR)
         history = not repo.scm.no_commits
         found = repo.used_objs(all_commits=history, all_experiments=history, force=True)
         used = set().union(*found.values())

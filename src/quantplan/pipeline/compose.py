@@ -38,6 +38,8 @@ def hydra_session(workspace: Path) -> Iterator[None]:
         text = str(error).partition("Config search path")[0]
         if unknown := re.match(r"Could not override '([^']+)'", text):
             text = f"{unknown[1]} is not a setting. See the files in conf/ for the names."
+        elif (named := re.search(r"Could not find '(\w+)/(.*)'", text)) and named[1] in SOURCES:
+            text = f"{text.rstrip()}. For a Hub id or a path, write {named[1]}.source={named[2]}"
         raise QuantplanError(" ".join(text.split())) from None
 
 

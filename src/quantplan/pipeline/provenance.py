@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from quantplan.artifacts import read_json
+from quantplan.artifacts import read_json, read_table
 from quantplan.pipeline import paths
 from quantplan.pipeline.hashes import hash_path, hash_value, versions
 from quantplan.pipeline.settings import Settings
@@ -16,6 +16,7 @@ def provenance(settings: Settings) -> dict[str, Any]:
         read_json(paths.STAMPS / f"{name}.json")
         for name in ("calibration", "device", "quantize", "export")
     )
+    used = any(read_table(paths.MODULES)["tokens"].to_pylist())
     values = asdict(settings)
     return {
         "source": pin,
@@ -31,7 +32,11 @@ def provenance(settings: Settings) -> dict[str, Any]:
             "device": device["device"],
         },
         "calibration": record
-        | {"file_hash": data.get("hash"), "tokens_hash": hash_path(paths.CALIBRATION)},
+        | {
+            "file_hash": data.get("hash"),
+            "tokens_hash": hash_path(paths.CALIBRATION),
+            "used": used,
+        },
         "rehearsal": read_json(paths.REHEARSAL),
         "gpu": device.get("gpu"),
         "versions": versions("quantplan") | solver["libraries"] | writer["libraries"],

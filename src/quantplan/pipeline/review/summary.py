@@ -1,5 +1,6 @@
 """A finished run's main figures and cautions, for the terminal and for the report."""
 
+import shlex
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
@@ -68,12 +69,15 @@ def cautions(run: Run) -> list[str]:
             "Scored on text that the source model generated, so perplexity cannot be compared "
             "with published figures. Set evaluation.source to use your own."
         )
-    if (overlap := run.report("metrics")["overlap"])["flagged"]:
+    modules = read_table(run.folder / paths.MODULES)
+    if (overlap := run.report("metrics")["overlap"])["flagged"] and any(
+        modules["tokens"].to_pylist()
+    ):
         notes.append(
             f"{overlap['fraction']:.0%} of the evaluation text is also calibration text, which "
             "flatters these figures."
         )
-    fallbacks = read_table(run.folder / paths.MODULES)["fallback"].drop_null()
+    fallbacks = modules["fallback"].drop_null()
     for kind, count in sorted(Counter(fallbacks.to_pylist()).items()):
         notes.append(f"{count:,} of the matrices {FALLBACKS.get(kind, f'fell back ({kind})')}.")
     return notes
@@ -93,8 +97,11 @@ def print_summary(root: Path) -> None:
     for figure in figures(run):
         grid.add_row(*figure)
     console.print("", grid, "", sep="\n")
-    for line in (loading(run), *(f"Note: {note}" for note in cautions(run))):
-        console.print(line, soft_wrap=True)
-    console.print(f"\nReport:     {root.absolute() / paths.REPORT}", soft_wrap=True)
-    console.print(f"Checkpoint: {root.absolute() / paths.QUANTIZED}", soft_wrap=True)
-    console.print("Copy it out of the cache with `quantplan save DEST` before you edit it.")
+    lines = [
+        loading(run),
+        *(f"Note: {note}" for note in cautions(run)),
+        f"\nReport:     {root / paths.REPORT}",
+        f"Checkpoint: {root / paths.QUANTIZED} (part of the cache: do not edit it)",
+        f"To copy it: quantplan save --from {shlex.quote(str(root))} DEST",
+    ]
+    console.print("\n".join(lines), soft_wrap=True)
