@@ -6,6 +6,7 @@ from tiny import save
 
 from quantplan.stream.layer import Layer
 from quantplan.stream.passes import Stop
+from quantplan.stream.sensitivity import Sensitivity
 
 
 def layers_of(model, folder, batches, original=None, **scheme):
@@ -23,6 +24,7 @@ def layers_of(model, folder, batches, original=None, **scheme):
             torch.device("cpu"),
             ours[name],
             theirs[name],
+            {name: Sensitivity(torch.eye(model.config.hidden_size)[None], torch.ones(1, 1))},
         )
         for seed, name in enumerate(names)
     ]

@@ -14,6 +14,7 @@ from quantplan.codes import CodeStore
 from quantplan.engine.solver import Solver
 from quantplan.model import linears
 from quantplan.stream.passes import Pass, Stop, current, pause
+from quantplan.stream.sensitivity import Sensitivity
 from quantplan.targets import Target
 
 
@@ -32,8 +33,10 @@ class Dense:
         residuals: Mapping[str, Residual],
         solver: Solver,
         stored: CodeStore | None,
+        sensitivities: Mapping[str, Sensitivity],
     ) -> None:
         """With `stored`, the layer is finished: its codes are used, and nothing is solved."""
+        self._sensitivities = sensitivities
         self._targets = {target.name: target for target in targets}
         self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in self._targets}
         self._model, self._shared, self._residuals, self._solver = model, shared, residuals, solver
@@ -78,6 +81,8 @@ class Dense:
         weight = torch.cat(matrices).unflatten(0, (blocks, -1))
         method = self._solver.method
         statistics = method.statistics(weight) if method.calibrated else None
+        if statistics is not None:
+            statistics.sensitivity = self._sensitivities.get(name)
 
         def inputs(stop: Stop | None) -> Tensor:
             assert stop is not None
@@ -120,7 +125,7 @@ class Dense:
             and target.name not in self._quantized
             and target.scheme == first.scheme
             and (target.fused == first.fused or first.scheme.grid != "nvfp4")
-            and not self._residuals.keys() & {target.name, first.name}
+            and not {*self._residuals, *self._sensitivities} & {target.name, first.name}
         ]
 
     def _keep(self, name: str, matrix: Tensor) -> None:

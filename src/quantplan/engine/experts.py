@@ -49,8 +49,10 @@ class FusedExperts:
         if self._ours and stored is None:
             self._prior = self._pooled(self._ours.hidden)
         if self._ours and theirs and residual and stored is None:
-            gaps = [residual_gap(*pair, residual) for pair in zip(ours, theirs, strict=True)]
-            gap = torch.cat([gap.to(self._ours.hidden.device) for gap in gaps])
+            gap, start = walk.spill.zeros(self._ours.hidden.shape, self._ours.hidden.dtype), 0
+            for pair in zip(ours, theirs, strict=True):
+                rows = residual_gap(*pair, residual)
+                gap[start : (start := start + len(rows))] = rows
             # The least change to a token's experts that closes its gap gives each g / Σ g² of it.
             self._gap = gap.div_(self._ours.gate_energy().to(gap.device)[:, None])
 

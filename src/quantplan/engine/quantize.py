@@ -10,6 +10,7 @@ from torch import Tensor
 
 from quantplan.audit.residuals import Residual, find_residuals
 from quantplan.checkpoint.weights import Weights
+from quantplan.engine.backward import write_sensitivities
 from quantplan.engine.journal import Record, open_journal
 from quantplan.engine.ranks import Ranks, joined_ranks
 from quantplan.engine.scheduler import Scheduler, holder
@@ -79,13 +80,18 @@ def quantize(
         )
         walk = Walk(streamed, scratch, budget, plan.decoder_prefixes, ranks.union)
         residuals = _residuals(walk, targets, trust_remote_code) if method.follows_original else {}
-        scheduler = Scheduler(walk, method, plan.module_plan, shared, residuals, journal, ranks)
+        weighed = scratch / "sensitivities"
+        scheduler = Scheduler(
+            walk, method, plan.module_plan, shared, residuals, journal, ranks, weighed
+        )
         if rotated and not journal.has(ROTATED):
             for floats in rotated.unquantized(targets):
                 journal.add({}, floats)
             journal.finish(ROTATED, [])
         with walk.running():
             left = [name for name in (*by_layer, *(t.name for t in heads)) if not journal.has(name)]
+            if method.weighs and left and not weighed.exists():
+                write_sensitivities(walk, batches, by_layer, weighed)
             passes = walk.start(batches) if method.calibrated and left else []
             if passes and method.follows_original:
                 passes += walk.start(batches, original=True)
@@ -124,6 +130,9 @@ def _residuals(walk: Walk, targets: list[Target], trust_remote_code: bool) -> di
 
 def _check_fallbacks(records: list[Record]) -> None:
     """A starved expert has a sound estimate; a failed solve, or one without inputs, does not."""
+    # No setting brings text to a layer that it never enters, such as mllama's cross-attention.
+    entered = {r["layer"] for r in records if r["tokens"]}
+    records = [r for r in records if r["layer"] in entered] or records
     fell_back = (r for r in records if r["fallback"])
     failed = [r["name"] for r in fell_back if r["fallback"] != "starved" or r["expert"] is None]
     if len(failed) > max(2, FALLBACK_SHARE * len(records)):

@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from quantplan.audit.residuals import Residual
 from quantplan.codes import CodeStore
+from quantplan.engine.backward import read_sensitivities
 from quantplan.engine.dense import Dense
 from quantplan.engine.experts import FusedExperts
 from quantplan.engine.journal import Journal
@@ -19,8 +21,9 @@ from quantplan.engine.solver import Solver
 from quantplan.errors import QuantplanError
 from quantplan.methods.base import Method
 from quantplan.plan.module_plan import ModulePlan
-from quantplan.stream.layer import Layer
+from quantplan.stream.layer import Layer, coded_sizes
 from quantplan.stream.passes import Pass
+from quantplan.stream.sensitivity import Sensitivity
 from quantplan.stream.walk import Walk
 from quantplan.targets import Target
 
@@ -34,6 +37,7 @@ class Scheduler:
     residuals: Mapping[str, Residual]
     journal: Journal
     ranks: Ranks
+    sensitivities: Path
 
     def run_layer(self, name: str, targets: list[Target], passes: list[Pass]) -> None:
         """Afterwards the passes that stood at the layer have gone through its stored codes."""
@@ -47,32 +51,38 @@ class Scheduler:
 
         streamed.fill(streamed.read(streamed.names(name, with_experts=prepares or refines)))
         # A view keeps the layer's inputs alive, so it is made only for as long as it is used.
-        view = partial(self._view, name, targets, passes)
+        weighed = read_sensitivities(self.sensitivities, name, streamed.device)
+        view = partial(self._view, name, targets, passes, weighed)
         floats = self._prepare(view()) if prepares else {}
         if not finished:
             if refines:
                 self._solve_and_refine(view(), solver)
             else:
-                self._cross(name, targets, passes, solver, None, partial(self._flush, solver))
+                self._cross(name, targets, passes, solver, None, {}, partial(self._flush, solver))
             self.journal.add(solver.take(), floats)
             self.journal.finish(name, solver.records)
         if finished or refines:
             stored = self.journal.store(name)
             self._restore_floats(name, stored)
-            self._cross(name, targets, passes, solver, stored)
+            self._cross(name, targets, passes, solver, stored, {})
         streamed.free(streamed.names(name))
 
     def run_head(self, target: Target, passes: list[Pass]) -> None:
         if not self.journal.has(target.name):
             solver = Solver(self.method, self.ranks)
-            Dense(self.walk.model, [target], (), {}, solver, None).solve(target.name, passes)
+            Dense(self.walk.model, [target], (), {}, solver, None, {}).solve(target.name, passes)
             self._flush(solver)
             self.journal.finish(target.name, solver.records)
 
     def _flush(self, solver: Solver) -> None:
         self.journal.add(solver.take(), {})
 
-    def _view(self, name: str, targets: list[Target], passes: list[Pass]) -> Layer:
+    def _view(
+        self, name: str, targets: list[Target], passes: list[Pass], weighed: dict[str, Sensitivity]
+    ) -> Layer:
+        entries, original = (
+            [p.stop for p in passes if p.stop and p.original == flag] for flag in (False, True)
+        )
         return Layer(
             name,
             self.walk.model.get_submodule(name),
@@ -80,7 +90,9 @@ class Scheduler:
             targets,
             zlib.crc32(name.encode()),
             self.walk.streamed.device,
-            *([p.stop for p in passes if p.stop and p.original == flag] for flag in (False, True)),
+            entries,
+            original,
+            weighed,
         )
 
     def _solve_and_refine(self, layer: Layer, solver: Solver) -> None:
@@ -90,7 +102,7 @@ class Scheduler:
             for original, entries in ((False, layer.entries), (True, layer.original_entries))
             for batch in range(len(entries))
         ]
-        self._cross(layer.name, layer.targets, scouts, solver, None)
+        self._cross(layer.name, layer.targets, scouts, solver, None, layer.sensitivities)
         solver.codes = self.method.refine(layer, solver.take())
 
     def _cross(
@@ -100,6 +112,7 @@ class Scheduler:
         passes: list[Pass],
         solver: Solver,
         stored: CodeStore | None,
+        weighed: Mapping[str, Sensitivity],
         chunk_done: Callable[[], None] = lambda: None,
     ) -> None:
         holders: dict[str, list[Target]] = defaultdict(list)
@@ -108,7 +121,7 @@ class Scheduler:
         fused = self.walk.streamed.experts
         residuals = {n: r for n, r in self.residuals.items() if n in holders and stored is None}
         linear = [target for target in targets if target.kind != "expert"]
-        dense = Dense(self.walk.model, linear, self.shared, residuals, solver, stored)
+        dense = Dense(self.walk.model, linear, self.shared, residuals, solver, stored, weighed)
         visited = set()
 
         def visit(name: str, waiting: list[Pass]) -> list[Tensor] | None:
@@ -136,22 +149,19 @@ class Scheduler:
     def _prepare(self, layer: Layer) -> dict[str, Tensor]:
         """Let the method edit the layer; what it changes and is not quantized must be written."""
         streamed = self.walk.streamed
-        coded: dict[str, int] = defaultdict(int)
-        for target in layer.targets:
-            coded[layer.parameter(target)] += target.rows * target.columns
-        state = layer.module.state_dict()
-        before = {path: t.clone() for path, t in state.items() if coded[path] < t.numel()}
+        coded = coded_sizes(self.walk.model, layer.targets)
+        state = layer.module.state_dict(prefix=f"{layer.name}.")
+        before = {name: t.clone() for name, t in state.items() if coded[name] < t.numel()}
         self.method.prepare(layer)
         floats: dict[str, Tensor] = {}
-        for path, tensor in layer.module.state_dict().items():
-            if path not in before or torch.equal(tensor, before[path]):
+        for name, tensor in state.items():
+            if name not in before or torch.equal(tensor, before[name]):
                 continue
-            if coded[path]:
+            if coded[name]:
                 raise QuantplanError(
-                    f"{self.method.name} rescales all of {layer.name}.{path}, but scheme.rules "
+                    f"{self.method.name} rescales all of {name}, but scheme.rules "
                     "skips some of its experts. Skip all of them or none."
                 )
-            name = f"{layer.name}.{path}"
             floats |= streamed.to_stored(name, tensor)
             # Later modules must be calibrated on the value as it is rounded for storage.
             streamed.restore(name, floats, floats.__getitem__)

@@ -36,6 +36,7 @@ class Method:
     follows_original: ClassVar[bool] = False  # needs the original model's activations as well
     prepares: ClassVar[bool] = False
     refines: ClassVar[bool] = False
+    weighs: ClassVar[bool] = False  # needs each module's sensitivity, from a walk back
 
     rotate: bool = False  # quantize the model with its residual stream rotated
 

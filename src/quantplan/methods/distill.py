@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantplan.codes import Codes
 from quantplan.methods.grids import GRIDS
-from quantplan.stream.layer import Layer
+from quantplan.stream.layer import Layer, hidden_of
 
 HELD_OUT = 8  # one batch in this many judges the result, and is not trained on
 CHECKS = 4
@@ -26,15 +26,18 @@ def distill_scales(
     batches = torch.randperm(len(layer.entries), generator=generator).tolist()
     cut = max(1, len(batches) // HELD_OUT)
     held_out, training = batches[:cut], batches[cut : cut + steps]
-    if not training:
+    sensitivity = layer.sensitivities.get(layer.name)
+    if not (steps and training and sensitivity):
         return codes
     wanted = {b: _output(layer, b, original=True).cpu() for b in (*held_out, *training)}
 
+    width = sensitivity.curvature.shape[:2].numel()
+    batch_tokens = layer.entries[0].input.numel() // width
+
     def loss(batch: int) -> Tensor:
-        """Relative to each token's size, as the next norm sees it."""
-        target = wanted[batch].to(layer.device).float()
-        gap = (_output(layer, batch) - target).square().sum(-1)
-        return (gap / target.square().sum(-1).clamp(min=1e-12)).mean()
+        gap = _output(layer, batch) - wanted[batch].to(layer.device).float()
+        costs = sensitivity.cost(gap.reshape(-1, width))
+        return (costs * sensitivity.weights(batch * batch_tokens, len(costs))).mean()
 
     def judge(candidate: dict[str, Codes]) -> float:
         for target in layer.targets:
@@ -71,8 +74,7 @@ def distill_scales(
 
 def _output(layer: Layer, batch: int, original: bool = False) -> Tensor:
     args, kwargs = layer.inputs(batch, original)
-    output = layer.module.forward(*args, **kwargs)
-    return output if isinstance(output, Tensor) else output[0]
+    return hidden_of(layer.module.forward(*args, **kwargs))
 
 
 def _weights(codes: Codes, logs: Tensor) -> Tensor:

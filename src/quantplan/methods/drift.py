@@ -13,7 +13,7 @@ from torch import Tensor
 from quantplan.methods.base import require_finite
 from quantplan.methods.gptq import Gptq
 from quantplan.methods.hessian import Hessian
-from quantplan.methods.products import add_product
+from quantplan.methods.products import add_gram, add_product
 from quantplan.methods.statistics import Statistics, gated
 
 
@@ -54,16 +54,16 @@ class DriftStatistics(Statistics):
         # is cheaper to apply W to each token, and gather that along with the residual.
         self._with_inputs = torch.zeros_like(self._gram) if columns <= rows else None
 
-    def add(
+    def _sum(
         self,
         index: int,
         x: Tensor,
-        original: Tensor | None = None,
-        residual: Tensor | None = None,
-        weights: Tensor | None = None,
+        original: Tensor | None,
+        residual: Tensor | None,
+        weights: Tensor | None,
     ) -> None:
-        super().add(index, x, weights=weights)
         ours = gated(x, weights)
+        add_gram(self._gram[index], ours)
         missing = None if residual is None else self._beta * residual
         if original is not None and self._with_inputs is not None:
             add_product(self._with_inputs[index], ours, gated(original - x, weights))

@@ -14,9 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantplan.methods.probe import Seen, matrix_of, norm_readers, template, tensors, watching
+from quantplan.methods.probe import Seen, matrix_of, norm_readers, template, watching
 from quantplan.model import experts
 from quantplan.stream.layer import Layer
+from quantplan.stream.passes import tensors
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Fold:
     offset: int | None = None  # for a norm, what it adds to its weight to get its gain
     heads: int = 1
     repeats: int = 1  # K / C: the query heads that share each value head
+    source: str = ""  # the producer's name, if it is a projection
 
     def spread(self, channels: Tensor) -> Tensor:
         """[C] as [K]."""
@@ -144,7 +146,15 @@ def _projection_folds(layer: Layer, seen: Seen) -> Iterator[tuple[str, list[list
             # In a fused projection, values and up come last.
             producer = [tensor[-channels:] for tensor in (matrix, *_bias(module))]
             inputs = partial(_joined, seen[target.path])
-            fold = Fold(producer, [layer.matrix(target)], inputs, None, heads, repeats)
+            fold = Fold(
+                producer,
+                [layer.matrix(target)],
+                inputs,
+                None,
+                heads,
+                repeats,
+                f"{layer.name}.{path}",
+            )
             together[template(layer.plan, path)].append(fold)
     return ((name, [folds]) for name, folds in together.items())
 

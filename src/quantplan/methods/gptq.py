@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from quantplan.methods.base import Method, Solution, require_finite
-from quantplan.methods.grids import Grid, Scales, as_columns, make_grid
+from quantplan.methods.grids import Grid, Rounded, Scales, as_columns, make_grid
 from quantplan.methods.hessian import Hessian, factor
 from quantplan.methods.kernels.choose import kernels_for
 from quantplan.methods.products import output_energy
@@ -34,6 +34,14 @@ class Gptq(Method):
         """V, the matrix to approximate, as columns [E, K, N]."""
         return w
 
+    def together(self, scheme: Scheme) -> int:
+        """How many neighbouring columns `round` needs to find together in the solving order."""
+        return 1
+
+    def round(self, v: Tensor, hessian: Hessian, statistics: Statistics, grid: Grid) -> Rounded:
+        """Put V [E, K, N] on its grid."""
+        return round_columns(v, hessian, grid)
+
     def solve(
         self,
         weight: Tensor,
@@ -43,14 +51,13 @@ class Gptq(Method):
     ) -> Solution:
         assert statistics is not None
         require_finite(weight, "weights")
-        hessian = factor(statistics, self.damping)
+        hessian = factor(statistics, self.damping, self.together(scheme))
         w = as_columns(weight)
         v = self.aim(w, statistics, hessian)
         grid = make_grid(scheme, v, amax)
-        scales = search_scales(v, hessian.unsort(hessian.d), grid)
-        levels, errors = round_columns(v, hessian, scales, grid)
+        levels, errors, *scales = self.round(v, hessian, statistics, grid)
         error, energy = (output_energy(m, hessian.estimate.moment) for m in (errors, w))
-        codes = grid.encode(levels, scales)
+        codes = grid.encode(levels, Scales(*scales))
         return Solution(codes, hessian.damping, error, energy, hessian.fallback)
 
 
@@ -62,8 +69,9 @@ def search_scales(v: Tensor, d: Tensor, grid: Grid) -> Scales:
     return Scales(steps.gather(0, best)[0], lows.gather(0, best)[0])
 
 
-def round_columns(v: Tensor, hessian: Hessian, scales: Scales, grid: Grid) -> tuple[Tensor, Tensor]:
-    """The levels for v [E, K, N], and V − Q in bfloat16. Each column keeps its own group."""
+def round_columns(v: Tensor, hessian: Hessian, grid: Grid) -> Rounded:
+    """Search the scales of v [E, K, N], then sweep. Each column keeps its own group."""
+    scales = search_scales(v, hessian.unsort(hessian.d), grid)
     v, b = hessian.sort(v), hessian.b
     sweep, size = kernels_for(v.device).sweep, BLOCK[v.device.type]
     group = hessian.order // grid.scheme.group_width(v.shape[1])
@@ -75,4 +83,4 @@ def round_columns(v: Tensor, hessian: Hessian, scales: Scales, grid: Grid) -> tu
         v[:, block], errors[:, block] = sweep(
             t, v[:, block], b[:, block, block], *scales, group[:, block], grid.spacing
         )
-    return hessian.unsort(v), hessian.unsort(errors.bfloat16())
+    return Rounded(hessian.unsort(v), hessian.unsort(errors.bfloat16()), *scales)

@@ -4,7 +4,7 @@ Solvers hold weights as columns [E, K, N], so that their inner loops run along m
 is a level times its group's step; the levels of a group run from its `low` to `low + span`.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,13 @@ class Scales(NamedTuple):
     lows: Tensor
 
 
+class Rounded(NamedTuple):
+    levels: Tensor  # [E, K, N]
+    errors: Tensor  # [E, K, N], V − Q
+    steps: Tensor  # [E, G, N]
+    lows: Tensor  # [E, G, N]
+
+
 class Grid:
     spacing: Spacing
 
@@ -32,6 +39,11 @@ class Grid:
         groups = columns.unflatten(1, (-1, scheme.group_width(columns.shape[1])))
         self.least, self.most = groups.amin(2).clamp(max=0), groups.amax(2).clamp(min=0)
         self.largest = torch.maximum(self.most, -self.least)
+        self.amax = self.largest.amax((1, 2)) if amax is None else amax.to(columns)
+
+    def around(self, columns: Tensor) -> Self:
+        """This grid for a part of its matrices, under the same global scale."""
+        return type(self)(self.scheme, columns, self.amax)
 
     def plain(self) -> Scales:
         """The smallest scales that clip nothing."""
@@ -129,8 +141,7 @@ class Nvfp4Grid(Grid):
 
     def __init__(self, scheme: Scheme, columns: Tensor, amax: Tensor | None) -> None:
         super().__init__(scheme, columns, amax)
-        amax = self.largest.amax((1, 2)) if amax is None else amax.to(columns)
-        self.global_scale = (E4M3_MAX * E2M1[-1] / amax.clamp(min=LEAST_STEP))[:, None, None]
+        self.global_scale = (E4M3_MAX * E2M1[-1] / self.amax.clamp(min=LEAST_STEP))[:, None, None]
 
     def plain(self) -> Scales:
         return self._neighbours(self.most.new_zeros(()))

@@ -53,12 +53,18 @@ def take(columns: Tensor, order: Tensor) -> Tensor:
     return columns.flatten(0, 1).index_select(0, (order + first).flatten()).view_as(columns)
 
 
-def factor(statistics: Statistics, damping: float) -> Hessian:
-    """Factor each matrix's moment, raising its damping in bounded steps until that succeeds."""
+def factor(statistics: Statistics, damping: float, together: int = 1) -> Hessian:
+    """Factor each matrix's moment, raising its damping in bounded steps until that succeeds.
+
+    The busiest columns come first, and each run of `together` columns stays in one piece.
+    """
     estimated = estimate(statistics)
     h, fallback = estimated.h, list(estimated.fallback)
-    # Cholesky in rising order of the diagonal is, reversed, the factorization in falling order.
-    order = h.diagonal(dim1=1, dim2=2).argsort(descending=True, stable=True)
+    runs = h.diagonal(dim1=1, dim2=2).unflatten(1, (-1, together))
+    first = runs.mean(2, keepdim=True).argsort(dim=1, descending=True, stable=True)
+    within = runs.argsort(descending=True, stable=True).take_along_dim(first, 1)
+    order = (first * together + within).flatten(1)
+    # Cholesky in the opposite order is, reversed, the factorization that the sweep needs.
     rising = order.flip(1)
     h = take(h, rising).gather(2, rising[:, None].expand_as(h))
     m, sound = _cholesky(h, damping)

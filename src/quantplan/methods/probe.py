@@ -1,7 +1,7 @@
 """Who reads each norm of a decoder layer, as seen in a real forward pass."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from quantplan.model import experts, linears
 from quantplan.plan.module_plan import ModulePlan
+from quantplan.stream.passes import tensors
 
 Seen = dict[str, list[Any]]
 """By path and batch: a norm's output or a matrix's input [T, K], or what experts were asked."""
@@ -27,14 +28,6 @@ def matrix_of(module: nn.Module) -> Tensor | None:
 def template(plan: ModulePlan, path: str) -> str:
     """The same for the corresponding modules of all experts."""
     return spec.template if (spec := plan.find(path)) else path
-
-
-def tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping | tuple | list):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors(item)
 
 
 @contextmanager

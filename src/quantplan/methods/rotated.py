@@ -1,6 +1,6 @@
 """A streamed model whose weights load rotated, once its tiny twin has shown that to be exact."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -18,6 +18,7 @@ from quantplan.model.loader import StreamedModel
 from quantplan.model.shell import put
 from quantplan.model.twin import build_twin, twin_tokens
 from quantplan.plan.definition import EffectivePlan
+from quantplan.stream.layer import coded_sizes
 from quantplan.targets import Target
 
 TOLERANCE = 1e-3  # of the twin's logits
@@ -62,21 +63,12 @@ class RotatedModel(StreamedModel):
 
     def unquantized(self, targets: list[Target]) -> Iterator[dict[str, Tensor]]:
         """Each changed tensor that no codes stand for, by the key to write it under."""
-        sizes: Counter[str] = Counter()
-        for target in targets:
-            sizes[self._parameter(target)] += target.rows * target.columns
+        sizes = coded_sizes(self.model, targets)
         for name, blank in self.model.state_dict().items():
             if self._rotation.changes(name) and sizes[name] < blank.numel():
                 if sizes[name]:
                     raise _refusal(f"scheme.rules skips some, but not all, experts in {name}")
                 yield self.to_stored(name, self.read([name])[name])
-
-    def _parameter(self, target: Target) -> str:
-        if target.kind != "expert":
-            return f"{target.name}.weight"
-        owner, _, projection = target.name.rsplit(".", 2)
-        fused = fused_parameters(self.experts[owner])
-        return next(f"{owner}.{name}" for name, held in fused.items() if projection in held)
 
     def config_changes(self) -> dict[str, Any]:
         """The head takes over the final norm's gain, so it can no longer be the embedding."""

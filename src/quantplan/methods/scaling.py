@@ -40,7 +40,10 @@ def rescale(layer: Layer, choose: Callable[[Channels], Tensor]) -> None:
                 chosen.append((fold, choose(channels)))
     # Only now, since the inputs of one fold are computed from the weights of another.
     for fold, factors in chosen:
-        fold.apply(factors.nan_to_num(1.0).clamp(1 / WIDEST, WIDEST))
+        factors = factors.nan_to_num(1.0).clamp(1 / WIDEST, WIDEST)
+        fold.apply(factors)
+        if fold.source in layer.sensitivities:
+            layer.sensitivities[fold.source].rescale(factors)
 
 
 def _measure(fold: Fold, readers: list[Tensor], scheme: Scheme) -> Channels:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from quantplan.methods.products import add_gram, mirror
+from quantplan.stream.sensitivity import Sensitivity
 
 PRIOR_TOKENS_PER_COLUMN = 1 / 8
 """What the prior of an expert counts for. With fewer tokens than that, the expert is starved."""
@@ -19,6 +20,7 @@ class Statistics:
         count, _, columns = weight.shape
         self.tokens = [0] * count
         self.prior: Tensor | None = None  # [K, K], of any scale: the pooled inputs of all experts
+        self.sensitivity: Sensitivity | None = None  # of a single matrix, to weigh its tokens by
         self._routed = False
         self._gram = torch.zeros(count, columns, columns, device=weight.device)
 
@@ -35,8 +37,20 @@ class Statistics:
         For methods that follow the original model, `original` [T, K] is that model's input and
         `residual` [T, N] its residual stream minus ours.
         """
-        self.tokens[index] += len(x)
         self._routed |= weights is not None
+        if self.sensitivity is not None:
+            weights = self.sensitivity.weights(self.tokens[index], len(x)).sqrt()
+        self.tokens[index] += len(x)
+        self._sum(index, x, original, residual, weights)
+
+    def _sum(
+        self,
+        index: int,
+        x: Tensor,
+        original: Tensor | None,
+        residual: Tensor | None,
+        weights: Tensor | None,
+    ) -> None:
         add_gram(self._gram[index], gated(x, weights))
 
     def sums(self) -> list[Tensor]:

@@ -8,9 +8,15 @@ from torch import Tensor
 from quantplan.codes import Codes
 from quantplan.methods.distill import distill_scales
 from quantplan.methods.drift import Drift
-from quantplan.methods.hessian import factor
+from quantplan.methods.gptq import round_columns
+from quantplan.methods.grids import Grid, Rounded
+from quantplan.methods.hessian import Hessian, factor
 from quantplan.methods.scaling import Channels, rescale
+from quantplan.methods.statistics import Statistics
+from quantplan.methods.trials import WIDEST_GROUP, round_by_trial
+from quantplan.methods.two_sided import round_rows
 from quantplan.stream.layer import Layer
+from quantplan.targets import Scheme
 
 POWER = 8  # the norm that stands in, smoothly, for a group's largest weight
 ROUNDS = 8
@@ -21,6 +27,7 @@ class Tuned(Drift):
     name: ClassVar[str] = "tuned"
     prepares: ClassVar[bool] = True
     refines: ClassVar[bool] = True
+    weighs: ClassVar[bool] = True
 
     steps: int = 32  # gradient steps for each layer, one batch each
     learning_rate: float = 0.003  # about how far one step moves the logarithm of a scale
@@ -32,6 +39,19 @@ class Tuned(Drift):
 
     def prepare(self, layer: Layer) -> None:
         rescale(layer, self._balance)
+
+    def together(self, scheme: Scheme) -> int:
+        return scheme.group_size if 0 < scheme.group_size <= WIDEST_GROUP else 1
+
+    def round(self, v: Tensor, hessian: Hessian, statistics: Statistics, grid: Grid) -> Rounded:
+        def columns(rows: Tensor) -> Rounded:
+            if self.together(grid.scheme) > 1:
+                return round_by_trial(rows, hessian, grid)
+            return round_columns(rows, hessian, grid.around(rows))
+
+        if statistics.sensitivity is None:
+            return columns(v)
+        return round_rows(v, statistics.sensitivity.curvature, columns)
 
     def refine(self, layer: Layer, codes: dict[str, Codes]) -> dict[str, Codes]:
         return distill_scales(layer, codes, self.steps, self.learning_rate)

@@ -1,0 +1,137 @@
+"""A walk back through the original model, a layer at a time, to learn what each module matters for.
+
+The gradients are those of the likelihood of tokens drawn from the model's own predictions, whose
+second moment is the curvature of the KL from it.
+"""
+
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from quantplan.methods.gradients import Gradients
+from quantplan.progress import track
+from quantplan.stream.layer import copied, hidden_of
+from quantplan.stream.passes import Pass, pause
+from quantplan.stream.sensitivity import Sensitivity
+from quantplan.stream.walk import Walk
+from quantplan.targets import Target
+
+MOST_TOKENS = 32768
+"""Every layer's input is held for these tokens, within the budget or else on disk."""
+
+
+def read_sensitivities(folder: Path, layer: str, device: torch.device) -> dict[str, Sensitivity]:
+    """By name: those of the layer's dense targets, and of the layer's own output."""
+    path = folder / f"{layer}.safetensors"
+    tensors = load_file(path, str(device)) if path.exists() else {}
+    names = {key.rpartition(":")[0] for key in tensors}
+    return {
+        n: Sensitivity(*(tensors[f"{n}:{part}"] for part in Sensitivity._fields)) for n in names
+    }
+
+
+def write_sensitivities(
+    walk: Walk, batches: Sequence[Tensor], targets: Mapping[str, list[Target]], folder: Path
+) -> None:
+    """`folder` appears only when it is complete."""
+    batches = batches[: max(1, MOST_TOKENS // batches[0].numel())]
+    draft = folder.with_suffix(".draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    entries, streamed = _entries(walk, batches), walk.streamed
+    upstream: list[Tensor | None] = [None] * len(batches)
+    for layer in track(list(reversed(entries)), "Walking back", len(entries)):
+        streamed.fill(streamed.read(streamed.names(layer)))
+        dense = [t.name for t in targets.get(layer, ()) if t.expert is None]
+        sums: dict[str, Gradients] = defaultdict(Gradients)
+        for batch, held in enumerate(entries.pop(layer)):
+            upstream[batch] = _back(walk, held, batches[batch], upstream[batch], dense, sums)
+            held.throw()
+            walk.spill.wake(held)
+        streamed.free(streamed.names(layer))
+        tensors = {
+            f"{name}:{part}": tensor.cpu()
+            for name, total in sums.items()
+            if (found := total.result(sum(map(len, batches)), batches[0].shape[1]))
+            for part, tensor in found._asdict().items()
+        }
+        save_file(tensors, draft / f"{layer}.safetensors")
+    draft.rename(folder)
+
+
+def _entries(walk: Walk, batches: Sequence[Tensor]) -> dict[str, list[Pass]]:
+    """Each layer's arguments, held by passes of their own so that they spill like any others."""
+    passes, entries = walk.start(batches), {}
+    for layer in walk.entered(passes, "Walking forward"):
+        calls = (copied(p.stop, walk.streamed.device) for p in passes if p.stop)
+        entries[layer] = [walk.launch(partial(pause, *call), 0, False) for call in calls]
+        names = walk.streamed.names(layer, with_experts=False)
+        walk.streamed.fill(walk.streamed.read(names))
+        walk.cross(layer, passes, walk.run_experts)
+        walk.streamed.free(names)
+    for finished in passes:
+        finished.throw()
+        walk.spill.wake(finished)
+    return entries
+
+
+def _back(
+    walk: Walk,
+    held: Pass,
+    tokens: Tensor,
+    upstream: Tensor | None,
+    dense: list[str],
+    sums: dict[str, Gradients],
+) -> Tensor:
+    """The gradient at a layer's input, from that at its output; without one, from the logits."""
+    assert held.stop is not None
+    layer, device = held.stop.module, walk.streamed.device
+
+    def watch(name: str, _: Any, __: Any, output: Any) -> None:
+        if isinstance(output, Tensor) and output.requires_grad:
+            output.register_hook(lambda gradient: sums[name].add(gradient.flatten(0, -2)))
+
+    call = copied(held.stop, device)
+    with torch.enable_grad(), ExitStack() as hooks:
+        for name in dense:
+            module = walk.model.get_submodule(name)
+            hooks.enter_context(module.register_forward_hook(partial(watch, name)))
+        # Through a sum, since a layer may change its input in place and a leaf may not be.
+        leaf = torch.zeros_like(call.input, requires_grad=True)
+        call.input.add_(leaf)
+        result = walk.model.get_submodule(layer).forward(*call.args, **call.kwargs)
+        output = hidden_of(result)
+        output.register_hook(lambda gradient: sums[layer].add(gradient.reshape(tokens.numel(), -1)))
+        if upstream is None:
+            output = _logits(walk, tokens.to(device), result)
+            upstream = surprise(output.detach(), tokens)
+        return torch.autograd.grad(output, leaf, upstream.to(device).view_as(output))[0].cpu()
+
+
+def _logits(walk: Walk, tokens: Tensor, last: Any) -> Tensor:
+    """The model's own way from its last layer to its logits: every layer answers with `last`."""
+    with ExitStack() as stubs:
+        for layer in map(walk.model.get_submodule, walk.layers):
+            stubs.callback(setattr, layer, "forward", layer.forward)
+            layer.forward = lambda *_, **__: last
+        return walk.model(input_ids=tokens, use_cache=False).logits
+
+
+def surprise(logits: Tensor, tokens: Tensor) -> Tensor:
+    """The gradient, by `logits` [B, T, V], of −log p of one draw from each prediction."""
+    generator = torch.Generator().manual_seed(int(tokens.sum()))
+    gradient = torch.empty_like(logits)
+    for part, out in zip(*(t.flatten(0, 1).split(256) for t in (logits, gradient)), strict=True):
+        p = part.softmax(-1, torch.float32)
+        chance = torch.rand(len(p), 1, generator=generator).to(p.device)
+        drawn = torch.searchsorted(p.cumsum(-1), chance).clamp(max=p.shape[1] - 1)
+        out.copy_(p.scatter_add_(1, drawn, p.new_full(drawn.shape, -1)))
+    return gradient

@@ -1,0 +1,36 @@
+"""Sums the gradients at a module's outputs, batch by batch, into its sensitivity."""
+
+import torch
+from torch import Tensor
+
+from quantplan.methods.products import add_gram, mirror
+from quantplan.stream.sensitivity import Sensitivity
+
+PANEL = 1024  # the most outputs whose curvature is held together, so that it grows as N, not N²
+
+
+class Gradients:
+    def __init__(self) -> None:
+        self._sizes: list[Tensor] = []
+        self._gram = torch.empty(0)
+
+    def add(self, gradient: Tensor) -> None:
+        """Count [T, N]."""
+        gradient = gradient.nan_to_num(0, 0, 0)
+        outputs = gradient.shape[1]
+        size = next(n for n in range(PANEL, 0, -1) if outputs % n == 0)
+        if not self._sizes:
+            self._gram = torch.zeros(outputs // size, size, size, device=gradient.device)
+        norms = gradient.norm(dim=1, dtype=torch.float32)
+        self._sizes.append(norms)
+        evened = (gradient * norms.clamp(min=1e-30).rsqrt()[:, None]).to(gradient.dtype)
+        for total, panel in zip(self._gram, evened.split(size, 1), strict=True):
+            add_gram(total, panel)
+
+    def result(self, windows: int, length: int) -> Sensitivity | None:
+        """None unless every token gave one gradient, and not all of them zero."""
+        sizes = torch.cat(self._sizes) if self._sizes else torch.empty(0)
+        if len(sizes) != windows * length or not sizes.any():
+            return None
+        curvature = mirror(self._gram) / self._gram.diagonal(dim1=1, dim2=2).mean()
+        return Sensitivity(curvature, (sizes / sizes.mean()).view(windows, length))
