@@ -59,8 +59,9 @@ def clean_cache(workspace: Path, elsewhere: Sequence[Path], dry: bool) -> tuple[
                 f"The cache of {workspace} lies outside it, so others may depend on it. "
                 "Clean the workspace that holds the cache."
             )
-        # DVC warns of every output in every commit that has no results.
-        logging.getLogger("dvc").setLevel(logging.ERROR)
+        # DVC warns of each output of each commit without results, and says "Removing" in a dry run.
+        for name in ("dvc", "dvc_data"):
+            logging.getLogger(name).setLevel(logging.ERROR)
         history = not repo.scm.no_commits
         found = repo.used_objs(all_commits=history, all_experiments=history, force=True)
         used = set().union(*found.values())
