@@ -6,6 +6,7 @@ import torch
 from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
+from quantplan.errors import QuantplanError
 from quantplan.model.loader import StreamedModel
 from quantplan.stream import ahead, routed
 from quantplan.stream.passes import tensors
@@ -36,6 +37,20 @@ def test_experts_in_chunks_give_the_plain_logits(tmp_path, monkeypatch, model_ty
     torch.testing.assert_close(
         walk_logits(save(model, tmp_path), tokens, 2, 0), plain, atol=1e-4, rtol=0
     )
+
+
+def test_a_model_that_rescales_its_weights_as_it_runs_gives_the_plain_logits(tmp_path):
+    model, tokens = tiny_model("rwkv", rescale_every=1), tiny_tokens(2)
+    streamed = walk_logits(save(model, tmp_path), tokens, 2)
+    with torch.no_grad():
+        torch.testing.assert_close(streamed, model(tokens).logits, atol=1e-3, rtol=0)
+
+
+def test_a_wrong_value_in_the_config_is_named(tmp_path):
+    path = save(tiny_model(), tmp_path) / "config.json"
+    path.write_text(path.read_text().replace('"hidden_size": 64', '"hidden_size": "64"'))
+    with pytest.raises(QuantplanError, match=r"refuses config\.json: .*hidden_size"):
+        StreamedModel(open_weights(tmp_path))
 
 
 def test_only_the_layer_in_hand_is_in_memory(tmp_path):

@@ -19,7 +19,7 @@ from quantplan.errors import some
 from quantplan.formats.cut import bypass, without_layers
 from quantplan.formats.registry import Format
 from quantplan.model.loader import StreamedModel
-from quantplan.model.shell import auto_class, inside
+from quantplan.model.shell import auto_class, inside, overrides
 from quantplan.model.twin import twin_tokens
 
 # Most layouts come out exactly equal. The stock loader decodes 4-bit floats in bfloat16, though,
@@ -98,7 +98,7 @@ def compare(
 def _load(
     folder: Path, ours: StreamedModel, trust_remote_code: bool, bypassed: Sequence[str]
 ) -> tuple[nn.Module, dict[str, Any]]:
-    options = {"dtype": ours.dtype, "output_loading_info": True}
+    options = {"dtype": ours.dtype, "output_loading_info": True} | overrides(ours.model.config)
     if bypassed:
         with patch.object(transformers.modeling_utils, "safe_open", _open_unmapped):
             return without_layers(type(ours.model), bypassed).from_pretrained(folder, **options)

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import (
@@ -40,10 +41,21 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> PreTrainedConf
             f"Model type {model_type!r} needs the code that comes with the checkpoint. "
             "Read that code, then set model.trust_remote_code=true."
         )
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    try:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    except (StrictDataclassError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        raise QuantplanError(f"transformers refuses config.json: {cause} Correct it.") from error
+    config.update(overrides(config))
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
     return config
+
+
+def overrides(config: PreTrainedConfig) -> dict[str, Any]:
+    """Fields that change no logit, and that keep a model from editing its weights as it runs."""
+    # To guard float16, RWKV divides those of all layers in its first forward, loaded or not.
+    return {"rescale_every": 0} if hasattr(config, "rescale_every") else {}
 
 
 def auto_class(config: PreTrainedConfig) -> Any:
