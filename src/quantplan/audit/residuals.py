@@ -8,6 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+Event = tuple[str, str, Tensor]
+"""A module, "in" or "out", and the values there."""
+
 
 class Residual(NamedTuple):
     """The stream becomes r + gain · (the module's output)."""
@@ -21,7 +24,7 @@ def find_residuals(
 ) -> dict[str, Residual]:
     """Those of `modules` for which some later activation minus an earlier one is their output."""
     wanted = set(modules)
-    events: dict[str, list[tuple[str, str, Tensor]]] = {layer: [] for layer in layers}
+    events: dict[str, list[Event]] = {layer: [] for layer in layers}
 
     def note(layer: str, name: str, side: str, _: nn.Module, *values: Any) -> None:
         value = values[-1] if side == "in" or isinstance(values[-1], tuple) else values[-1:]
@@ -40,18 +43,13 @@ def find_residuals(
     found = {}
     for seen in events.values():
         for at, (name, side, out) in enumerate(seen):
-            if (
-                side == "out"
-                and name in wanted
-                and (match := _match(seen[:at], out, seen[at + 1 :]))
-            ):
+            is_candidate = side == "out" and name in wanted
+            if is_candidate and (match := _match(seen[:at], out, seen[at + 1 :])):
                 found[name] = match
     return found
 
 
-def _match(
-    earlier: list[tuple[str, str, Tensor]], out: Tensor, later: list[tuple[str, str, Tensor]]
-) -> Residual | None:
+def _match(earlier: list[Event], out: Tensor, later: list[Event]) -> Residual | None:
     for (reader, side, before), (_, _, after) in product(reversed(earlier), later):
         if side != "in" or not before.shape == after.shape == out.shape:
             continue

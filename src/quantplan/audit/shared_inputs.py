@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -136,11 +137,10 @@ def _recording(layer: nn.Module, shared_plan: SharedInputPlan) -> Iterator[Input
     with ExitStack() as stack:
         for path, module in layer.named_modules(remove_duplicate=False):
             if experts.is_experts(module):
-                numbers, names = (
-                    range(experts.expert_count(module)),
-                    experts.expert_matrices(module),
+                every = product(
+                    range(experts.expert_count(module)), experts.expert_matrices(module)
                 )
-                paths, hook = [f"{path}.{n}.{name}" for n in numbers for name in names], fused
+                paths, hook = [f"{path}.{expert}.{name}" for expert, name in every], fused
             else:
                 paths, hook = [path], dense
             if wanted.intersection(paths):

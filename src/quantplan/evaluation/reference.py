@@ -54,10 +54,8 @@ def write_reference(
     budget: int | None = None,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    with at_head(weights, tokens, "Source model", device, trust_remote_code, budget, out) as (
-        _,
-        passes,
-    ):
+    run = at_head(weights, tokens, "Source model", device, trust_remote_code, budget, out)
+    with run as (_, passes):
         for stopped in passes:
             assert stopped.stop is not None
             hidden = stopped.stop.input.cpu().contiguous()

@@ -51,11 +51,8 @@ LIMITS = {
 }
 TOWER_DEPTH = re.compile(r"depth|.*(num|n)_(\w+_)?(layers?|blocks)|(encoder_|decoder_)?layers")
 TOKEN = re.compile(r".*_(id|ids|token_index)")
-DERIVED = (
-    "attention_hidden_size",
-    "attention_head_dim",
-    "mamba_headdim",
-)  # the class works them out
+# The config class works these out again.
+DERIVED = ("attention_hidden_size", "attention_head_dim", "mamba_headdim")
 
 
 def build_twin(
