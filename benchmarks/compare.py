@@ -36,6 +36,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--group-size", type=int, default=64)
     parser.add_argument("--scheme", default="int", help="another, such as nvfp4, is ours alone")
     parser.add_argument("--samples", type=int, default=64, help="calibration windows of 512")
+    parser.add_argument("--windows", type=int, default=32, help="evaluation windows of 512")
+    parser.add_argument("--set", nargs="+", default=[], help="more of our own settings")
     parser.add_argument("--loader", default="transformers")
     parser.add_argument("--rows", nargs="+", default=["*"], help="globs on TOOL/VARIANT")
     parser.add_argument("--work", type=Path, default=Path("build/compare"), help="one per protocol")
@@ -57,12 +59,13 @@ def prepare(options: argparse.Namespace, workspace: Path, bits: int, method: str
         "calibration.samples": options.samples,
         "calibration.seed": "null",
         "evaluation.source": f"'{options.evaluation.resolve()}'",
-        "evaluation.samples": 32,
+        "evaluation.samples": options.windows,
         "evaluation.seed": "null",
     }
     if options.scheme == "int":
         settings |= {"scheme.bits": bits, "scheme.group_size": options.group_size}
-    measure(["quantplan", "compose", *(f"{k}={v}" for k, v in settings.items())], workspace)
+    overrides = [f"{key}={value}" for key, value in settings.items()] + options.set
+    measure(["quantplan", "compose", *overrides], workspace)
     measure(["dvc", "repro", "tokenize", "reference"], workspace)
 
 
@@ -111,7 +114,7 @@ def main() -> None:
                 else:
                     prepare(options, workspace, bits, "gptq")
                     cost = run_peer(options, tool, variant, bits, out)
-                measure([sys.executable, HERE / "score.py", workspace, out, "score.json"], work)
+                measure([sys.executable, HERE / "score.py", out, work / "score.json"], workspace)
                 metrics = json.loads((work / "score.json").read_bytes())
                 kept.write_text(json.dumps(metrics | cost._asdict()))
             row = json.loads(kept.read_bytes())

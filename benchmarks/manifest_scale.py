@@ -22,7 +22,8 @@ from transformers import DeepseekV3Config
 from quantplan.artifacts import read_table, write_json, write_table
 from quantplan.audit.estimate import describe_dry_run
 from quantplan.audit.owners import map_owners
-from quantplan.audit.validate import SchemeRequest, validate
+from quantplan.audit.rules import SchemeRequest
+from quantplan.audit.validate import validate
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.checkpoint.manifest import SCHEMA
 from quantplan.checkpoint.weights import Weights

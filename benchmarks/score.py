@@ -1,21 +1,17 @@
-"""score.py WORKSPACE CHECKPOINT OUT: evaluate any tool's checkpoint on a workspace's reference."""
+"""score.py CHECKPOINT OUT, in a workspace: evaluate any tool's checkpoint on its reference."""
 
 import json
 import sys
 from pathlib import Path
 
-from quantplan.checkpoint.weights import open_weights
 from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline import paths
+from quantplan.pipeline.context import pinned_weights
+from quantplan.pipeline.settings import read_settings
 
-workspace, checkpoint, out = map(Path, sys.argv[1:])
-pin = json.loads((workspace / paths.PIN).read_bytes())
-metrics, _ = evaluate(
-    open_weights(pin["repo"], pin["commit"]),
-    open_quantized(checkpoint),
-    workspace / paths.REFERENCE,
-    read_tokens(workspace / paths.EVALUATION),
-)
+checkpoint, out = map(Path, sys.argv[1:])
+source, tokens = pinned_weights(read_settings().model), read_tokens(paths.EVALUATION)
+metrics, _ = evaluate(source, open_quantized(checkpoint), paths.REFERENCE, tokens)
 out.write_text(json.dumps(metrics))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
 
+from quantplan.methods import two_sided
 from quantplan.methods.grids import Rounded, as_columns, make_grid
 from quantplan.methods.hessian import factor
 from quantplan.methods.registry import make_method
@@ -27,7 +28,8 @@ def in_turn(v, h, rounded):
     return v
 
 
-def test_rows_make_up_for_each_other_as_columns_do_in_the_textbook():
+def test_rows_make_up_for_each_other_as_columns_do_in_the_textbook(monkeypatch):
+    monkeypatch.setattr(two_sided, "LEAST_ROWS", 1)
     v, g = randn(1, 16, 80) * 3, curvature(panels=2)
     got = round_rows(v, g, lambda u: Rounded(u.round(), u - u.round(), u[:, :1], u[:, :1]))
     torch.testing.assert_close(got.errors, v - got.levels)

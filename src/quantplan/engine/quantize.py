@@ -1,6 +1,8 @@
 """Quantize a checkpoint in one forward pass over the calibration tokens."""
 
+import ctypes
 import json
+import platform
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +26,7 @@ from quantplan.progress import track
 from quantplan.stream.walk import Walk, batched
 from quantplan.targets import Target
 
-BATCH_TOKENS = {"cpu": 2048, "cuda": 16384}
+BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 ROTATED = "0-rotated"  # sorts before any layer, so that a method's later change to a tensor wins
 FALLBACK_SHARE = 0.05
 """The share of modules whose solve may fall back before the run counts as failed."""
@@ -64,6 +66,7 @@ def quantize(
     `tokens` is [windows, length], and `budget` the bytes that waiting activations may take on the
     device. A second call with the same `scratch` goes on where the first was stopped.
     """
+    _reuse_freed_memory()
     heads = [target for target in targets if target.layer is None]
     by_layer: dict[str, list[Target]] = defaultdict(list)
     for target in targets:
@@ -110,6 +113,14 @@ def quantize(
             if rotated:
                 (out / "config.json").write_text(json.dumps(rotated.config_changes()))
     return pa.Table.from_pylist([records[target.name] for target in targets], MODULES)
+
+
+def _reuse_freed_memory() -> None:
+    """glibc returns freed activations to the kernel, and paging them in again is slow."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 2**25)
+        mallopt(trim_threshold, 2**28)
 
 
 def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from quantplan.methods.grids import Rounded
 
 TURNS = 64  # rows of one turn cannot make up for each other, but they are rounded at once
+LEAST_ROWS = 8  # fewer to a turn would leave the kernels idle
 DAMPING = 0.3  # of G's own diagonal. With less, the shifts grow and coarsen the scales.
 
 
@@ -20,7 +21,7 @@ def round_rows(v: Tensor, curvature: Tensor, round_: Callable[[Tensor], Rounded]
     order, m = _factor(curvature)
     rows = order + size * torch.arange(panels, device=v.device)[:, None]
     errors = v.new_empty(panels, size, v.shape[1])
-    width, turns, taken = -(-size // TURNS), [], []
+    width, turns, taken = max(LEAST_ROWS, -(-size // TURNS)), [], []
     for start in range(0, size, width):
         turn = slice(start, start + width)
         coupling = torch.linalg.solve_triangular(
