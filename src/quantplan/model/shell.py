@@ -39,7 +39,8 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> PreTrainedConf
     if model_type not in CONFIG_MAPPING_NAMES and not trust_remote_code:
         raise QuantplanError(
             f"Model type {model_type!r} needs the code that comes with the checkpoint. "
-            "Read that code, then set model.trust_remote_code=true."
+            "Read that code, then set model.trust_remote_code=true (for `quantplan draft`, add "
+            "--trust-remote-code)."
         )
     try:
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
