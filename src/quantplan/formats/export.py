@@ -74,12 +74,15 @@ def export(
     record: list[dict[str, Any]] = []
 
     def parts() -> Iterator[dict[str, Tensor]]:
+        stored: set[str] = set()
         for item in items if quiet else track(items, "Exporting", len(items)):
             written = []
             for part in _parts(item, store, writer):
                 named = {key if key in whole else prefix + key: t for key, t in part.items()}
                 written += list(named)
-                yield named
+                # A matrix made from two source keys is listed under both, and stored once.
+                yield {key: tensor for key, tensor in named.items() if key not in stored}
+                stored.update(named)
             fields = {"fate": item.fate, "reason": item.reason, "written": written}
             record.extend({"key": key} | fields for key in item.keys)
 
