@@ -1,12 +1,17 @@
 """llm-compressor with its defaults, but for the grid."""
 
+import torch
 from datasets import Dataset
 from job import read_job
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
 from llmcompressor.modifiers.transform import AWQModifier
+from llmcompressor.pipelines.cache import IntermediatesCache
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+if not torch.accelerator.is_available():  # its AWQ pins memory, which fails without one
+    IntermediatesCache.pin_memory = lambda *_: None
 
 job = read_job()
 weights = {"num_bits": job.bits, "type": "int", "symmetric": True}
