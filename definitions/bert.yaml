@@ -281,20 +281,8 @@ module_tree:
 ---
 model_types: [bigbird_pegasus]
 shared_input_verified_model_types: [bigbird_pegasus]
+extends: blenderbot
 pre_lm_head_norm_module: model.decoder.layernorm_embedding
-outside: [model.decoder.embed_tokens:embedding, model.decoder.embed_positions, lm_head:head]
-module_tree:
-  - model
-  - decoder
-  - layers
-  - "#"
-  - self_attn_layer_norm: self_attn_layer_norm:!:norm
-    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
-    final_layer_norm: final_layer_norm:!:norm
-    fc1: fc1:0:up
-    fc2: fc2:0:down
-    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
-    encoder_attn_layer_norm: encoder_attn_layer_norm:!
 ---
 model_types: [blenderbot, pegasus]
 shared_input_verified_model_types: [blenderbot, pegasus]
@@ -320,22 +308,8 @@ remove: [model.decoder.layernorm_embedding]
 ---
 model_types: [mbart]
 shared_input_verified_model_types: [mbart]
-pre_lm_head_norm_module: model.decoder.layer_norm
-outside:
-  [model.decoder.embed_tokens:embedding, model.decoder.embed_positions,
-   model.decoder.layernorm_embedding, lm_head:head]
-module_tree:
-  - model
-  - decoder
-  - layers
-  - "#"
-  - self_attn_layer_norm: self_attn_layer_norm:!:norm
-    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
-    final_layer_norm: final_layer_norm:!:norm
-    fc1: fc1:0:up
-    fc2: fc2:0:down
-    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
-    encoder_attn_layer_norm: encoder_attn_layer_norm:!
+extends: blenderbot
+outside: [model.decoder.layernorm_embedding]
 ---
 model_types: [trocr]
 shared_input_verified_model_types: [trocr]
@@ -344,17 +318,5 @@ outside: [output_projection:head]
 ---
 model_types: [whisper]
 shared_input_verified_model_types: [whisper]
-pre_lm_head_norm_module: model.decoder.layer_norm
-outside: [model.decoder.embed_tokens:embedding, model.decoder.embed_positions, proj_out:head]
-module_tree:
-  - model
-  - decoder
-  - layers
-  - "#"
-  - self_attn_layer_norm: self_attn_layer_norm:!:norm
-    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
-    final_layer_norm: final_layer_norm:!:norm
-    fc1: fc1:0:up
-    fc2: fc2:0:down
-    encoder_attn: [k_proj:!, v_proj:!, q_proj:!, out_proj:!]
-    encoder_attn_layer_norm: encoder_attn_layer_norm:!
+extends: blenderbot
+outside: [proj_out:head]

@@ -30,27 +30,17 @@ dynamic_expert_index: [n_routed_experts, num_local_experts, num_experts]
 ---
 model_types: [axk1]
 shared_input_verified_model_types: [axk1]
-extends: glm4_moe
-replace:
-  self_attn:
-    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
-     q_a_layernorm:!, kv_a_layernorm:!]
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    post_mlp_layernorm: post_mlp_layernorm:!
+extends: deepseek_v3
+remove: [self_attn.q_proj]
+add:
+  mlp: {post_mlp_layernorm: post_mlp_layernorm:!}
 ---
 model_types: [deepseek_v32]
 shared_input_verified_model_types: [deepseek_v32]
-extends: glm4_moe
-replace:
-  self_attn:
-    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
-     q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!,
-     indexer.weights_proj:!]
+extends: deepseek_v3
+remove: [self_attn.q_proj]
+add:
+  self_attn: [indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!]
 ---
 # A norm is plain on some layers and gated by a narrow MLP on others.
 model_types: [axk2]
@@ -90,16 +80,17 @@ module_tree:
     mlps.1: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
 # q_proj serves both kinds of layer, and is convolved over tokens in the linear ones.
+# b_proj is narrow, but vLLM holds it in one matrix with the other input projections.
 model_types: [kimi_linear]
 shared_input_verified_model_types: [kimi_linear]
 extends: glm4_moe
 dynamic_expert_index: [num_experts, num_local_experts]
 replace:
   self_attn:
-    [q_proj:0:in=x, q_a_proj:0:q, kv_a_proj_with_mqa:0:k:v:in=x, k_proj:0:in=x, v_proj:0:in=x,
-     forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
+    [q_proj:0:in=x, q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, k_proj:0:in=x, v_proj:0:in=x,
+     forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, b_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
      forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
-     b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, conv1d:!]
+     o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, conv1d:!]
 ---
 model_types: [deepseek_v4]
 shared_input_verified_model_types: [deepseek_v4]
@@ -173,10 +164,10 @@ outside:
   [model.view_separator, model.image_newline, model.vision_tower:subtree,
    model.multi_modal_projector]
 ---
+# No tree_from: checkpoints call the decoder kimi_k2, which transformers reads as deepseek_v3.
 model_types: [kimi_k25]
 shared_input_verified_model_types: [kimi_k25]
 extends: deepseek_v3
-tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.mm_projector:subtree]
 ---

@@ -42,12 +42,7 @@ extends: deepseek_v3
 ---
 model_types: [glm_moe_dsa]
 shared_input_verified_model_types: [glm_moe_dsa]
-extends: glm4_moe
-replace:
-  self_attn:
-    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
-     q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!, indexer.k_norm:!,
-     indexer.weights_proj:!]
+extends: deepseek_v32
 ---
 model_types: [glm46v, glm4v, glm_ocr, glmga]
 shared_input_verified_model_types: [glm46v, glm4v, glm_ocr, glmga]
@@ -63,6 +58,7 @@ replace:
   self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
 outside: [model.visual:subtree]
 ---
+# b_proj is narrow, but vLLM holds it in one matrix with the other input projections.
 model_types: [glm5_next]
 shared_input_verified_model_types: [glm5_next]
 dynamic_expert_index: [n_routed_experts, num_local_experts]
@@ -78,10 +74,10 @@ module_tree:
     input_layernorm: input_layernorm:!:norm
     self_attn:
       [q_a_proj:0:q:in=y, kv_a_proj_with_mqa:0:k:v:in=y, q_proj:0:in=x, k_proj:0:in=x,
-       v_proj:0:in=x, forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, q_b_proj:1:q, kv_b_proj:1:k:v,
-       forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!, forget_gate.A_log:!,
-       b_proj:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!, indexer.wk:!,
-       indexer.k_norm:!, indexer.weights_proj:!, indexer.index_kpool_compress_ape:!,
+       v_proj:0:in=x, forget_gate.f_a_proj:0:in=x, g_a_proj:0:in=x, b_proj:0:in=x, q_b_proj:1:q,
+       kv_b_proj:1:k:v, forget_gate.f_b_proj:1, g_b_proj:1, o_proj:2:o, forget_gate.dt_bias:!,
+       forget_gate.A_log:!, o_norm:!, q_a_layernorm:!, kv_a_layernorm:!, indexer.wq_b:!,
+       indexer.wk:!, indexer.k_norm:!, indexer.weights_proj:!, indexer.index_kpool_compress_ape:!,
        indexer.index_kpool_compress_gate:!, conv1d:!]
     ffn_hc: ffn_hc:!
     post_attention_layernorm: post_attention_layernorm:!:norm

@@ -149,17 +149,9 @@ module_tree:
 ---
 model_types: [biogpt]
 shared_input_verified_model_types: [biogpt]
-pre_lm_head_norm_module: biogpt.layer_norm
-outside: [biogpt.embed_tokens:embedding, biogpt.embed_positions, output_projection:head]
-module_tree:
-  - biogpt
-  - layers
-  - "#"
-  - self_attn_layer_norm: self_attn_layer_norm:!:norm
-    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, out_proj:1:o]
-    final_layer_norm: final_layer_norm:!:norm
-    fc1: fc1:0:up
-    fc2: fc2:0:down
+extends: xglm
+decoder_prefix: biogpt.layers
+outside: [biogpt.embed_positions, output_projection:head]
 ---
 model_types: [starcoder2]
 shared_input_verified_model_types: [starcoder2]
@@ -223,12 +215,14 @@ replace:
 add:
   self_attn: [sinks:!]
 ---
+# Here "#" numbers the attention heads, each of which may have a norm of its own.
 model_types: [stablelm]
 shared_input_verified_model_types: [stablelm]
 extends: llama
 add:
   self_attn:
-    [q_layernorm.norms.0:!, q_layernorm.norms.1:!, k_layernorm.norms.0:!, k_layernorm.norms.1:!]
+    q_layernorm: {norms: {"#": ["#:!"]}}
+    k_layernorm: {norms: {"#": ["#:!"]}}
 ---
 model_types: [fuyu]
 extends: persimmon

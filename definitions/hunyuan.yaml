@@ -22,14 +22,8 @@ model_types: [hy_v3]
 shared_input_verified_model_types: [hy_v3]
 extends: glm4_moe
 dynamic_expert_index: [num_experts, num_local_experts]
-replace:
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    e_score_correction_bias: e_score_correction_bias:!
+add:
+  mlp: {e_score_correction_bias: e_score_correction_bias:!}
 ---
 model_types: [hy_v4]
 shared_input_verified_model_types: [hy_v4]

@@ -63,12 +63,6 @@ module_tree:
 model_types: [mistral4]
 shared_input_verified_model_types: [mistral4]
 extends: deepseek_v3
-replace:
-  mlp:moe:
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
 model_types: [mistral3]
 shared_input_verified_model_types: [mistral3]
@@ -77,7 +71,7 @@ tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
-# Text never enters the cross-attention layers, so their attention is kept.
+# Text never enters the cross-attention layers: their attention is kept, and their MLPs are rounded.
 model_types: [mllama]
 shared_input_verified_model_types: [mllama]
 layer_modules_strict: false

@@ -3,14 +3,10 @@
 ---
 model_types: [minimax_m2]
 shared_input_verified_model_types: [minimax_m2]
-extends: qwen3_moe
-layer_modules_strict: true
-replace:
-  mlp:moe:
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    e_score_correction_bias: e_score_correction_bias:!
+extends: mixtral
+add:
+  self_attn: [q_norm:!, k_norm:!]
+  mlp: {e_score_correction_bias: e_score_correction_bias:!}
 ---
 model_types: [mimo_v2_flash]
 shared_input_verified_model_types: [mimo_v2_flash]
@@ -88,17 +84,14 @@ dynamic_expert_index: [n_routed_experts, num_local_experts, num_experts]
 ---
 model_types: [flint]
 shared_input_verified_model_types: [flint]
-extends: qwen2_moe
-replace:
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+extends: qwen3_moe
+dynamic_expert_index: num_experts
 add:
-  self_attn: [q_norm:!, k_norm:!, sinks:!]
+  self_attn: [sinks:!]
+  mlp:
+    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 ---
+# By default g_proj has only one output for each head, so it is kept.
 model_types: [laguna]
 shared_input_verified_model_types: [laguna]
 extends: qwen2_moe
@@ -214,12 +207,9 @@ add:
 ---
 model_types: [dots3_note_text]
 shared_input_verified_model_types: [dots3_note_text]
-extends: glm4_moe
-replace:
-  self_attn:
-    [q_a_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q, kv_b_proj:1:k:v, o_proj:2:o,
-     q_a_layernorm:!, kv_a_layernorm:!, k_rope_only_layernorm:!, indexer.wq_b:!, indexer.wk:!,
-     indexer.k_norm:!, indexer.weights_proj:!, g_proj:!]
+extends: deepseek_v32
+add:
+  self_attn: [k_rope_only_layernorm:!, g_proj:!]
 ---
 model_types: [ergo]
 extends: gemma2
@@ -240,7 +230,8 @@ add:
   post_feedforward_layernorm: []
   feedforward_residual_gate: feedforward_residual_gate:!
 ---
-# q_proj serves both kinds of layer, and is convolved over tokens in the linear ones.
+# q_proj serves both kinds of layer, and is convolved over tokens in the linear ones. So does
+# g_proj, which is kept because in the others it has only one output for each head.
 model_types: [bailing_hybrid]
 shared_input_verified_model_types: [bailing_hybrid]
 extends: glm4_moe
@@ -283,39 +274,13 @@ module_tree:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     post_mlp_convolution: [conv1d:!]
 ---
+# The message gates run in float32, and not in the first pass of the loop, so they are kept.
 model_types: [inkling2_loop_text]
 shared_input_verified_model_types: [inkling2_loop_text]
-dynamic_expert_index: [n_routed_experts, num_local_experts]
-layer_modules_strict: false
-pre_lm_head_norm_module: model.norm
-outside:
-  [model.embed_tokens:embedding, model.embed_tokens.embed_norm, model.final_input,
-   model.message_input, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - attention_input: attention_input:!
-    input_layernorm: input_layernorm:!:norm
-    q_input_layernorm: q_input_layernorm:!:norm
-    k_input_layernorm: k_input_layernorm:!:norm
-    v_input_layernorm: v_input_layernorm:!:norm
-    self_attn:
-      [q_proj.linear:0:q:in=x, k_proj.linear:0:k, v_proj.linear:0:v,
-       relative_position_bias.linear:0:in=x, o_proj.gate_proj:0:in=x, o_proj.linear:1:o,
-       q_proj.norm:!, k_proj.sconv.conv1d:!, k_proj.sconv.weight_proj:!,
-       k_proj.sconv.static_weight:!, v_proj.sconv.conv1d:!, v_proj.sconv.weight_proj:!,
-       v_proj.sconv.static_weight:!, relative_position_bias.norm:!, relative_position_bias.proj:!,
-       sink_proj:!]
-    post_attention_convolution: [conv1d:!]
-    mlp_input: mlp_input:!
-    post_attention_layernorm: post_attention_layernorm:!:norm
-    mlp:moe:
-      gate: gate:!
-      experts:
-        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    post_mlp_convolution: [conv1d:!]
-    q_message_gate: [down_proj:0, forget_gate_proj:1:in=x, message_gate_proj:1:in=x]
-    k_message_gate: [down_proj:0, forget_gate_proj:1:in=x, message_gate_proj:1:in=x]
-    v_message_gate: [down_proj:0, forget_gate_proj:1:in=x, message_gate_proj:1:in=x]
-    mlp_message_gate: [down_proj:0, forget_gate_proj:1:in=x, message_gate_proj:1:in=x]
+extends: inkling2_text
+add:
+  q_message_gate: [down_proj:!, forget_gate_proj:!, message_gate_proj:!]
+  k_message_gate: [down_proj:!, forget_gate_proj:!, message_gate_proj:!]
+  v_message_gate: [down_proj:!, forget_gate_proj:!, message_gate_proj:!]
+  mlp_message_gate: [down_proj:!, forget_gate_proj:!, message_gate_proj:!]
+outside: [model.message_input]

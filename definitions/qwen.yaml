@@ -96,36 +96,20 @@ module_tree_overrides:
 ---
 model_types: [qwen4_exp_text, qwen4_moe_text]
 shared_input_verified_model_types: [qwen4_exp_text, qwen4_moe_text]
+extends: qwen4_text
 dynamic_expert_index: num_experts
-layer_modules_strict: false
-pre_lm_head_norm_module: model.hyper_connection_mixer.hc_norm
-outside:
-  [model.embed_tokens:embedding, model.hyper_connection_mixer.input_mix_weight_down,
-   model.hyper_connection_mixer.input_mix_weight_up, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - ple:
-      [key_proj:!, value_proj:!, ple_embedding.ngram_embedding:!, ple_embedding.layer_multipliers:!,
-       ple_embedding.ngram_heads_vocab_sizes:!, ple_embedding.ngram_heads_offsets:!, norm_key:!,
-       norm_query:!, norm_conv:!, conv1d:!]
-    attn_hyper_connection:
-      [input_mix_weight_down:!, input_mix_weight_up:!, hc_norm:!, block_inject_weight:!]
-    linear_attn:
-      [in_proj_qkv:0:in=x, in_proj_z:0:in=x, out_proj:1, in_proj_b:!, in_proj_a:!, norm:!,
-       dt_bias:!, A_log:!, conv1d:!]
-    self_attn:
-      [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o, q_norm:!, k_norm:!,
-       indexer.index_qk_proj:!, indexer.q_layernorm:!, indexer.k_layernorm:!]
-    mlp_hyper_connection:
-      [input_mix_weight_down:!, input_mix_weight_up:!, hc_norm:!, block_inject_weight:!]
-    mlp:moe:
-      shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-      gate: gate:!
-      experts:
-        "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-      shared_expert_gate: shared_expert_gate:!
+replace:
+  mlp:moe:
+    shared_expert: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    gate: gate:!
+    experts:
+      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+    shared_expert_gate: shared_expert_gate:!
+add:
+  ple:
+    [key_proj:!, value_proj:!, ple_embedding.ngram_embedding:!, ple_embedding.layer_multipliers:!,
+     ple_embedding.ngram_heads_vocab_sizes:!, ple_embedding.ngram_heads_offsets:!, norm_key:!,
+     norm_query:!, norm_conv:!, conv1d:!]
 ---
 model_types: [qwen2_5_omni_thinker]
 shared_input_verified_model_types: [qwen2_5_omni_thinker]

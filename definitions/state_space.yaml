@@ -13,14 +13,9 @@ module_tree:
 ---
 # Kept: mixer.dt_proj (its weight is read without calling it).
 model_types: [falcon_mamba, mamba]
-pre_lm_head_norm_module: backbone.norm_f
-outside: [backbone.embeddings:embedding, lm_head:head]
-module_tree:
-  - backbone
-  - layers
-  - "#"
-  - norm: norm:!:norm
-    mixer: [in_proj:0, x_proj:1, out_proj:2, A_log:!, D:!, conv1d:!, dt_proj:!]
+extends: mamba2
+replace:
+  mixer: [in_proj:0, x_proj:1, out_proj:2, A_log:!, D:!, conv1d:!, dt_proj:!]
 ---
 model_types: [xlstm]
 shared_input_verified_model_types: [xlstm]
@@ -90,17 +85,8 @@ module_tree:
 ---
 model_types: [falcon_h1]
 shared_input_verified_model_types: [falcon_h1]
-pre_lm_head_norm_module: model.final_layernorm
-outside: [model.embed_tokens:embedding, lm_head:head]
-module_tree:
-  - model
-  - layers
-  - "#"
-  - input_layernorm: input_layernorm:!:norm
-    mamba: [in_proj:0, out_proj:1, norm:!, dt_bias:!, A_log:!, D:!, conv1d:!]
-    self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
-    pre_ff_layernorm: pre_ff_layernorm:!:norm
-    feed_forward: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+extends: bamba
+layer_modules_strict: true
 ---
 model_types: [lfm3]
 shared_input_verified_model_types: [lfm3]

@@ -64,12 +64,15 @@ tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
-model_types: [llava_next, llava_next_video]
-shared_input_verified_model_types: [llava_next, llava_next_video]
-extends: llama
-tree_from: text_config
-decoder_prefix: model.language_model.layers
-outside: [model.image_newline, model.vision_tower:subtree, model.multi_modal_projector:subtree]
+model_types: [llava_next]
+shared_input_verified_model_types: [llava_next]
+extends: llava
+outside: [model.image_newline]
+---
+model_types: [llava_next_video]
+shared_input_verified_model_types: [llava_next_video]
+extends: llava_next
+outside: [model.vision_resampler:subtree]
 ---
 model_types: [llava_onevision]
 shared_input_verified_model_types: [llava_onevision]
@@ -145,10 +148,10 @@ tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 ---
+# No tree_from: checkpoints call the decoder exaone4_5_text, which transformers reads as exaone4.
 model_types: [exaone4_5]
 shared_input_verified_model_types: [exaone4_5]
 extends: exaone4
-tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.visual:subtree]
 ---
@@ -182,18 +185,9 @@ outside: [model.vision_tower:subtree, model.merger:subtree]
 ---
 model_types: [step3p7]
 shared_input_verified_model_types: [step3p7]
-extends: glm4_moe
+extends: laguna
 decoder_prefix: model.language_model.layers
 dynamic_expert_index: [n_routed_experts, num_local_experts, moe_num_experts]
-replace:
-  mlp:moe:
-    "": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-    gate: gate:!
-    experts:
-      "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
-add:
-  self_attn: [g_proj:!]
 outside: [model.vision_model:subtree, model.multi_modal_projector]
 ---
 model_types: [minimax_m3_vl]

@@ -5,10 +5,10 @@
 deepseek_v2:
   - {num_experts_per_tok: 2, first_k_dense_replace: 1}
   - {num_experts_per_tok: 2, q_lora_rank: null}
-deepseek_v3: [{first_k_dense_replace: 1}, {first_k_dense_replace: 1, q_lora_rank: null}]
+deepseek_v3: &deepseek [{first_k_dense_replace: 1}, {first_k_dense_replace: 1, q_lora_rank: null}]
 glm4_moe_lite: &whole_query [{}, {q_lora_rank: null}]
 minicpm3: *whole_query
-mistral4: *whole_query
+mistral4: *deepseek
 youtu: *whole_query
 bailing_hybrid: &factorized_query [{}, {q_lora_rank: 64}]
 kimi_linear: *factorized_query
@@ -124,11 +124,15 @@ falcon: [{parallel_attn: false}, {new_decoder_architecture: true}]
 falcon_h1: {mamba_rms_norm: true}
 git: {num_image_with_embedding: 2}
 granite_docling: {density_router_hidden_size: 64}
+llava_next_video: {spatial_pool_mode: conv}
 opt: {word_embed_proj_dim: 512}
 phi: {qk_layernorm: true}
 roformer: {embedding_size: 64}
+rwkv: {num_hidden_layers: 3, rescale_every: 2}
+stablelm: {qk_layernorm: true}
 
 # Defaults that do not build or run as they are.
+aya_vision: {vision_config: {num_attention_heads: 16}}
 chameleon: {vocabulary_map: {<image>: 255}}
 cohere_compass_text: &compass
   rope_parameters: {full_attention: {rope_type: default, rope_theta: 10000.0}}
@@ -151,6 +155,4 @@ hunyuan_vl:
     rope_parameters: {rope_type: default, rope_theta: 10000.0, mrope_section: [8, 8, 8, 8]}
 ministral: {head_dim: 64}
 nemotron: {num_key_value_heads: 8}
-reformer: {is_decoder: true}
 step3p7: {text_config: {sliding_window: 512}}
-stablelm: {qk_layernorm: true}

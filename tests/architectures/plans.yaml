@@ -198,7 +198,7 @@
     - norm_attn_norm.attn.out_proj
   kept: ffn.router.layer
 - decoders:
-    model.layers: [deepseek_v2, deepseek_v3, glm4_moe_lite, sarvam_mla]
+    model.layers: [deepseek_v2, deepseek_v3, glm4_moe_lite, mistral4, sarvam_mla]
     model.language_model.layers: [kimi_k25]
   blocks:
     - self_attn.q_a_proj self_attn.q_proj self_attn.kv_a_proj_with_mqa
@@ -402,7 +402,7 @@
     model.language_model.layers: [glm5_next]
   blocks:
     - self_attn.q_a_proj self_attn.kv_a_proj_with_mqa self_attn.q_proj self_attn.k_proj
-      self_attn.v_proj self_attn.forget_gate.f_a_proj self_attn.g_a_proj
+      self_attn.v_proj self_attn.forget_gate.f_a_proj self_attn.g_a_proj self_attn.b_proj
     - self_attn.q_b_proj self_attn.kv_b_proj self_attn.forget_gate.f_b_proj self_attn.g_b_proj
     - self_attn.o_proj
     - mlp.gate_proj mlp.up_proj
@@ -411,7 +411,7 @@
     - mlp.experts.#.down_proj
     - mlp.shared_experts.gate_proj mlp.shared_experts.up_proj
     - mlp.shared_experts.down_proj
-  kept: self_attn.b_proj self_attn.indexer.weights_proj self_attn.indexer.wk self_attn.indexer.wq_b
+  kept: self_attn.indexer.weights_proj self_attn.indexer.wk self_attn.indexer.wq_b
 - decoders:
     transformer.h: [gpt-sw3, gpt2, gpt_bigcode, openai-gpt]
   blocks:
@@ -511,15 +511,11 @@
     - self_attn.o_proj.linear
     - mlp.experts.#.gate_proj mlp.experts.#.up_proj
     - mlp.experts.#.down_proj
-    - q_message_gate.down_proj
-    - q_message_gate.forget_gate_proj q_message_gate.message_gate_proj
-    - k_message_gate.down_proj
-    - k_message_gate.forget_gate_proj k_message_gate.message_gate_proj
-    - v_message_gate.down_proj
-    - v_message_gate.forget_gate_proj v_message_gate.message_gate_proj
-    - mlp_message_gate.down_proj
-    - mlp_message_gate.forget_gate_proj mlp_message_gate.message_gate_proj
   kept: self_attn.k_proj.sconv.weight_proj self_attn.sink_proj self_attn.v_proj.sconv.weight_proj
+    q_message_gate.down_proj q_message_gate.forget_gate_proj q_message_gate.message_gate_proj
+    k_message_gate.down_proj k_message_gate.forget_gate_proj k_message_gate.message_gate_proj
+    v_message_gate.down_proj v_message_gate.forget_gate_proj v_message_gate.message_gate_proj
+    mlp_message_gate.down_proj mlp_message_gate.forget_gate_proj mlp_message_gate.message_gate_proj
 - decoders:
     model.language_model.layers: [inkling_mm_model]
     model.layers: [inkling_text]
@@ -547,7 +543,7 @@
     model.layers: [kimi_linear]
   blocks:
     - self_attn.q_proj self_attn.q_a_proj self_attn.kv_a_proj_with_mqa self_attn.k_proj
-      self_attn.v_proj self_attn.forget_gate.f_a_proj self_attn.g_a_proj
+      self_attn.v_proj self_attn.forget_gate.f_a_proj self_attn.g_a_proj self_attn.b_proj
     - self_attn.q_b_proj self_attn.kv_b_proj self_attn.forget_gate.f_b_proj self_attn.g_b_proj
     - self_attn.o_proj
     - mlp.gate_proj mlp.up_proj
@@ -556,7 +552,6 @@
     - mlp.experts.#.down_proj
     - mlp.shared_experts.gate_proj mlp.shared_experts.up_proj
     - mlp.shared_experts.down_proj
-  kept: self_attn.b_proj
 - decoders:
     text_model.model.layers: [kosmos-2.5]
   blocks:
@@ -714,16 +709,6 @@
     - mlp.experts.#.gate_proj mlp.experts.#.up_proj
     - mlp.experts.#.down_proj
   kept: self_attn.indexer.k_proj self_attn.indexer.q_proj
-- decoders:
-    model.layers: [mistral4]
-  blocks:
-    - self_attn.q_a_proj self_attn.q_proj self_attn.kv_a_proj_with_mqa
-    - self_attn.q_b_proj self_attn.kv_b_proj
-    - self_attn.o_proj
-    - mlp.experts.#.gate_proj mlp.experts.#.up_proj
-    - mlp.experts.#.down_proj
-    - mlp.shared_experts.gate_proj mlp.shared_experts.up_proj
-    - mlp.shared_experts.down_proj
 - decoders:
     model.language_model.layers: [mistral_large4]
   blocks:
