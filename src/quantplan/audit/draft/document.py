@@ -1,4 +1,4 @@
-"""The fields of a definition, from observations of one architecture."""
+"""The fields of a definition, from what a forward pass showed."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from quantplan.audit.draft.observe import Observation
-from quantplan.audit.draft.roles import Layer, describe_layer
+from quantplan.audit.draft.roles import describe_layer
 from quantplan.audit.draft.tree import is_strict, layer_tree, merge
 from quantplan.model import experts
 from quantplan.model.shell import inside
@@ -14,35 +14,28 @@ from quantplan.model.shell import inside
 Fields = dict[str, Any]
 
 
-def definition_fields(observations: list[Observation]) -> tuple[Fields, list[str]]:
-    """A definition that stands alone and covers every observation, and what to review in it."""
-    stacks: dict[str, list[Layer]] = {}
-    for seen in observations:
-        for prefix in seen.prefixes:
-            stacks.setdefault(prefix, []).extend(
-                describe_layer(seen, n) for n in seen.layers(prefix)
-            )
+def definition_fields(seen: Observation) -> tuple[Fields, list[str]]:
+    """A definition that stands alone, and what to review in it."""
+    stacks = {p: [describe_layer(seen, name) for name in seen.layers(p)] for p in seen.prefixes}
     layers = [layer for stack in stacks.values() for layer in stack]
     trees = [[*prefix.split("."), "#", layer_tree(stack)] for prefix, stack in stacks.items()]
     owners = merge(layers)
     notes = [f"{path} is left unquantized: {o.doubt}." for path, o in owners.items() if o.doubt]
 
-    model_type, norm = observations[0].model.config.model_type, _final_norm(observations[0])
-    outside = dict.fromkeys(entry for seen in observations for entry in _outside(seen))
+    model_type, norm = seen.model.config.model_type, _final_norm(seen)
     fields: Fields = {"model_types": [model_type]}
     if "in=" in str(trees):
         fields["shared_input_verified_model_types"] = [model_type]
     if any("#" in path for path in owners):
-        counts = [name for seen in observations for name in _expert_fields(seen)]
-        if counts:
-            fields["dynamic_expert_index"] = list(dict.fromkeys(counts))
+        if spellings := _expert_fields(seen):
+            fields["dynamic_expert_index"] = spellings
         else:
             notes.append("Set dynamic_expert_index to the config field that counts the experts.")
     if not is_strict(layers):
         fields["layer_modules_strict"] = False
     if norm:
         fields["pre_lm_head_norm_module"] = norm
-    fields["outside"] = [entry for entry in outside if entry != norm]
+    fields["outside"] = [entry for entry in dict.fromkeys(_outside(seen)) if entry != norm]
     fields["module_tree"] = trees[0] if len(trees) == 1 else trees
     return fields, notes
 

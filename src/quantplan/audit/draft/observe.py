@@ -27,6 +27,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     flow: Flow  # of its first argument
+    late: bool  # its layer had already run once without it
 
     @property
     def input(self) -> Any:
@@ -61,14 +62,18 @@ class Observation:
         alike = self.times[a] == self.times[b] > 0
         return alike and torch.equal(self.calls[a].input, self.calls[b].input)
 
+    def matrix(self, name: str) -> Tensor:
+        """A projection's weight [outputs, inputs]."""
+        module: Any = self.modules[name]
+        return linears.oriented(module, module.weight)
+
     def is_plain(self, name: str) -> bool:
         """Whether the module did nothing but multiply by its weight and add its bias."""
         module, call = self.modules[name], self.calls[name]
         if linears.blocks(module) > 1:  # a layout that the adapter knows
             return True
-        weight = linears.oriented(module, module.weight)  # type: ignore[arg-type]
         actual = module(*call.args, **call.kwargs)
-        expected = linear(call.input, weight, module.bias)  # type: ignore[arg-type]
+        expected = linear(call.input, self.matrix(name), module.bias)  # type: ignore[arg-type]
         alike = isinstance(actual, Tensor) and actual.shape == expected.shape
         return alike and torch.allclose(actual, expected, atol=1e-4)
 
@@ -90,15 +95,18 @@ def observe(model: Any) -> Observation:
     tracer = Tracer(model)
     calls: dict[str, Call] = {}
     times: Counter[str] = Counter()
+    looping = False
 
     def enter(name: str, module: nn.Module, args: Any, kwargs: Any) -> None:
+        nonlocal looping
         tracer.running.append(module)
         times[name] += 1
         values = [*args, *kwargs.values(), None]
         first, rest = values[0], values[1:]
         if name.rpartition(".")[0] in stacks:
             tracer.mark(first, Flow(frozenset([STREAM])))
-        calls.setdefault(name, Call(args, kwargs, tracer.flow(first)))
+            looping = times[name] > 1
+        calls.setdefault(name, Call(args, kwargs, tracer.flow(first), looping))
         if experts.is_experts(module):
             tracer.choosers |= tracer.flow(rest).sources
 
@@ -140,5 +148,5 @@ def _stacks(module: nn.Module, path: str = "") -> Iterator[str]:
             yield from _stacks(child, f"{path}{name}.")
 
 
-def is_projection(module: nn.Module) -> bool:
-    return linears.kind(module) in ("linear", "conv1d")
+def is_projection(module: nn.Module | None) -> bool:
+    return module is not None and linears.kind(module) in ("linear", "conv1d")

@@ -7,7 +7,7 @@ import torch
 
 from quantplan.audit.draft.flow import STREAM
 from quantplan.audit.draft.observe import Observation, is_projection
-from quantplan.model import experts, linears
+from quantplan.model import experts
 from quantplan.model.shell import inside
 from quantplan.plan.grammar import join
 
@@ -33,9 +33,12 @@ Layer = dict[str, Owner]
 
 
 def describe_layer(seen: Observation, layer: str) -> Layer:
-    names = owners_under(seen, layer)
+    names = _owners_under(seen, layer)
     projections = [n for n in names if n in seen.calls and is_projection(seen.modules[n])]
-    roles = _roles(seen, projections)
+    doubts = {name: _doubt(seen, name) for name in names if is_projection(seen.modules.get(name))}
+    wide = {name for name in projections if len(seen.matrix(name)) >= NARROW}
+    chosen = {name for name in wide - seen.tracer.choosers if not doubts[name]}
+    roles = _roles(seen, projections, chosen)
 
     def relative(name: str) -> str:
         for parent in seen.routed:
@@ -43,24 +46,23 @@ def describe_layer(seen: Observation, layer: str) -> Layer:
                 name = ".".join([parent, "#", *name.removeprefix(parent).split(".")[2:]])
         return name.removeprefix(layer + ".")
 
+    def projection(name: str) -> Owner:
+        sources = seen.calls[name].flow.sources if name in seen.calls else ()
+        return Owner(
+            quantize=name in chosen,
+            roles=frozenset(roles[name]),
+            after=frozenset(relative(source) for source in sources if inside(source, layer)),
+            same_input=frozenset(relative(n) for n in projections if seen.same_input(n, name)),
+            doubt=doubts[name],
+        )
+
     described: Layer = {}
     for name in names:
         module, path = seen.modules.get(name), relative(name)
-        call = seen.calls.get(name)
-        after = (
-            frozenset(relative(s) for s in call.flow.sources if inside(s, layer)) if call else ()
-        )
         if experts.is_experts(module):
             described |= _fused_experts(module, path)
-        elif module is not None and is_projection(module):
-            doubt = _doubt(seen, name)
-            rows = len(linears.oriented(module, module.weight))  # type: ignore[arg-type]
-            quantize = not doubt and name not in seen.tracer.choosers and rows >= NARROW
-            same_input = frozenset(relative(n) for n in projections if seen.same_input(n, name))
-            owner = Owner(
-                quantize, frozenset(roles[name]), frozenset(after), same_input, doubt=doubt
-            )
-            described.setdefault(path, owner)  # of a list of experts, the first that ran
+        elif name in doubts:
+            described.setdefault(path, projection(name))  # of a list of experts, the first that ran
         else:
             stack = any(p.ndim > 1 and min(p.shape[-2:]) >= NARROW for p in _held(seen, name))
             doubt = "it holds a matrix but is no linear module" if stack else None
@@ -68,7 +70,7 @@ def describe_layer(seen: Observation, layer: str) -> Layer:
     return described
 
 
-def owners_under(seen: Observation, root: str) -> list[str]:
+def _owners_under(seen: Observation, root: str) -> list[str]:
     """Modules that hold stored tensors, as they ran; a parent's own tensors go by their names."""
     keys = [join(root, key) for key in seen.modules[root].state_dict()]
     modules = {key.rpartition(".")[0] for key in keys}
@@ -120,6 +122,8 @@ def _doubt(seen: Observation, name: str) -> str | None:
         return "its weight is read without calling it"
     if name not in seen.calls:
         return IDLE
+    if seen.calls[name].late:
+        return "its layer is calibrated at its first call, which skips it"
     if name not in seen.tracer.choosers and not seen.is_plain(name):
         return "it does more than multiply by its weight"
     if seen.calls[name].input.shape[-1] % NARROW:
@@ -127,7 +131,8 @@ def _doubt(seen: Observation, name: str) -> str | None:
     return None
 
 
-def _roles(seen: Observation, projections: list[str]) -> dict[str, set[str]]:
+def _roles(seen: Observation, projections: list[str], chosen: set[str]) -> dict[str, set[str]]:
+    """A projection that is not `chosen` for quantization is no MLP's `down`."""
     roles: dict[str, set[str]] = defaultdict(set)
     flows = {name: seen.calls[name].flow for name in projections}
     # Where nothing but projections feeds a projection, the two are one function.
@@ -144,13 +149,13 @@ def _roles(seen: Observation, projections: list[str]) -> dict[str, set[str]]:
                 roles[name] = {"o"}
             for source in sources:
                 roles[source] |= roles[name]
+        elif name not in chosen:
+            continue
         elif len(sources) == 2 and len(flow.bent) == 1:
             roles[name] = {"down"}
             roles |= {source: {"gate" if source in flow.bent else "up"} for source in sources}
         elif len(sources) == 1:
             [source] = sources
-            module = seen.modules[source]
-            rows = len(linears.oriented(module, module.weight))  # type: ignore[arg-type]
-            fused = rows == 2 * seen.calls[name].input.shape[-1]
+            fused = len(seen.matrix(source)) == 2 * seen.calls[name].input.shape[-1]
             roles |= {name: {"down"}, source: {"gate", "up"} if fused else {"up"}}
     return roles

@@ -35,8 +35,13 @@ def _merged(path: str, layers: list[Layer]) -> Owner:
     return replace(
         views[0],
         quantize=all(view.quantize for view in views),
-        # A role that some layers add, such as keys that double as values, is not its own.
-        roles=min((view.roles for view in views if view.roles), key=len, default=frozenset()),
+        # It must be q, k or v in every layer: keys may double as values, or feed a recurrence.
+        roles=frozenset(
+            role
+            for view in views
+            for role in view.roles
+            if role not in ("q", "k", "v") or all(role in other.roles for other in views)
+        ),
         after=frozenset().union(*(view.after for view in views)),
         same_input=peers.union(*alike).difference(*unlike),
         doubt=next((view.doubt for view in views if view.doubt), None),
@@ -59,10 +64,8 @@ def _mapping(owners: Layer, parent: str, layers: list[Layer]) -> dict[str, Any]:
     branches: dict[str, Layer] = {}
     for path, owner in owners.items():
         first, *rest = _below(path, parent).split(".")
-        if (
-            len(rest) > 1 and rest[0].isdigit()
-        ):  # sublayers in a list take turns with their neighbours
-            first = join(first, rest[0])
+        if len(rest) > 1 and rest[0].isdigit():
+            first = join(first, rest[0])  # sublayers in a list take turns with their neighbours
         elif routed and parent and not rest and not any(path in layer for layer in routed):
             first = ""  # the dense alternative to the experts
         branches.setdefault(first, {})[path] = owner

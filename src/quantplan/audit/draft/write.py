@@ -45,7 +45,7 @@ def draft_definition(
             "Edit it, or move it away and draft again."
         )
 
-    fields, notes = definition_fields([observe(build_twin(config, trust_remote_code))])
+    fields, notes = definition_fields(observe(build_twin(config, trust_remote_code)))
     parents = {name: d for name, d in known.items() if name == d.model_types[0]}
     comments = [
         "Drafted from one config: modules that other configs switch on are missing.",
