@@ -5,6 +5,7 @@ autograd graph, and they disturb one module to see what moves.
 """
 
 import re
+from collections import defaultdict
 from contextlib import ExitStack
 from functools import partial
 
@@ -121,7 +122,7 @@ def check_roles(model, prefixes, plan):
 
 def _check_layer(forward, tagged):
     """Returns the paths of the outlets that something reached."""
-    modules, reached = list(tagged), set()
+    modules, reached, feeders = list(tagged), set(), defaultdict(list)
     for index, (module, (path, roles)) in enumerate(tagged.items()):
         if roles <= {"o", "down"}:
             before, its_roles = tagged[modules[index - 1]]
@@ -129,14 +130,18 @@ def _check_layer(forward, tagged):
                 reached.add(path)
             continue
         [wanted] = {OUTLETS[role] for role in roles}
-        outlets = [later for later in modules[index + 1 :] if tagged[later][1] == {wanted}]
-        assert outlets, f"no {wanted} follows {path}"
-        spreads, proportional = _response(forward, module, outlets[0])
-        reached.add(tagged[outlets[0]][0])
-        alone = wanted == "down" and not any("gate" in held for _, held in tagged.values())
-        assert spreads == bool(roles & {"k", "v"}), f"{path} does not move tokens as {roles} would"
-        if len(roles) == 1 and not alone:
-            assert proportional == bool(roles & {"v", "up"}), f"{path} does not act as {roles}"
+        outlet = next((later for later in modules[index:] if tagged[later][1] == {wanted}), None)
+        assert outlet, f"no {wanted} follows {path}"
+        reached.add(tagged[outlet][0])
+        feeders[outlet].append(module)
+    for outlet, group in feeders.items():
+        for module in group:
+            path, roles = tagged[module]
+            spreads, proportional = _response(forward, module, outlet)
+            assert spreads == bool(roles & {"k", "v"}), f"{path} does not move tokens as {roles} do"
+            # An `up` with no gate beside it passes the activation itself.
+            straight = roles == {"v"} or (roles == {"up"} and len(group) > 1)
+            assert len(roles) > 1 or proportional == straight, f"{path} does not act as {roles}"
     return reached
 
 

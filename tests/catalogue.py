@@ -3,6 +3,7 @@
 `python tests/catalogue.py` writes docs/models.md.
 """
 
+from collections import Counter
 from pathlib import Path
 
 import yaml
@@ -11,7 +12,10 @@ from quantplan.plan.registry import load_definitions
 
 PAGE = Path(__file__).parents[1] / "docs" / "models.md"
 CLAIMS = yaml.safe_load((Path(__file__).parent / "architectures" / "levels.yaml").read_text())
-SHIPPED = load_definitions().model_types
+REGISTRY = load_definitions()
+SHIPPED = REGISTRY.model_types
+LOWER = ("unchecked", "plan", "quantize")
+NOTED_SHARE = 0.05  # of the decoder layers' weights, left as floats
 
 
 def reasons(section):
@@ -22,9 +26,13 @@ def level(model_type):
     return next((name for name in LOWER if model_type in reasons(name)), "stock reload")
 
 
-LOWER = ("unchecked", "plan", "quantize")
+def family(model_type):
+    return Path(REGISTRY.for_type(model_type).place).stem
+
+
 BUILT = [name for name in SHIPPED if level(name) != "unchecked"]
 PROVEN = [name for name in BUILT if level(name) != "plan"]
+DRAFTED = [name for name in PROVEN if name not in reasons("not drafted")]
 
 INTRODUCTION = """\
 # Models
@@ -45,39 +53,44 @@ on the CPU, on the real transformers class with random weights and shrunken widt
 
 A type at `quantize` stops before any work under `format.loader=transformers`, and names the
 choices. vLLM has never been run on an export; `format.loader=vllm` applies its rules as read from
-its source. Only text passes through a model: towers, projectors and prediction heads are kept as
-stored. Kept too are routers, indexers, projections with very few outputs, and what the notes name.
-`quantplan plan TYPE` shows all of it.
+its source.
+
+Only text passes through a model: towers, projectors and prediction heads are kept as stored. So are
+routers, indexers and most projections with very few outputs. A note says where more than
+{share:.0%} of the decoder layers is kept, at the size of the type's default config.
+`quantplan plan TYPE` shows all of it. The cross-attention that `add_cross_attention` gives BERT,
+GPT-2 and their relatives is not declared; `validate` names the lines to add.
+
+With no definition to start from, `quantplan draft` gets {drafted} of these types ({rate:.0%}) to
+`quantize` or beyond. It misses those below that level and [those listed](#not-drafted). For a type
+that is not here, see [Adding a model](adding-a-model.md).
 
 `make test` takes every type to `plan`, and some of each family to their full level. `make test-all`
-takes them all there. For a type that is not here, see [Adding a model](adding-a-model.md).
+checks all of this page but the trials on real weights.
 """
 
 
 def page():
-    registry = load_definitions()
-    counts = [level(name) for name in SHIPPED]
-    lines = [
-        INTRODUCTION.format(
-            shipped=len(SHIPPED),
-            stock=counts.count("stock reload"),
-            **{name: counts.count(name) for name in LOWER},
-        ),
-        "## With a definition\n",
-        "| Type | File | Level | Note |\n|---|---|---|---|",
-    ]
-    notes = [reasons(section) for section in (*LOWER, "notes", "real weights")]
+    counts = Counter(map(level, SHIPPED))
+    introduction = INTRODUCTION.format(
+        shipped=len(SHIPPED),
+        stock=counts["stock reload"],
+        share=NOTED_SHARE,
+        drafted=len(DRAFTED),
+        rate=len(DRAFTED) / len(SHIPPED),
+        **counts,
+    )
+    lines = [introduction, "## With a definition\n"]
+    lines += ["| Type | File | Level | Note |\n|---|---|---|---|"]
+    notes = [reasons(section) for section in (*LOWER, "kept", "notes")]
     for name in SHIPPED:
         note = " ".join(section[name] for section in notes if name in section)
-        lines.append(f"| `{name}` | {family(registry, name)} | {level(name)} | {note} |")
-    lines += ["\n## Left out\n", "| Types | Why |\n|---|---|"]
-    for reason, names in CLAIMS["left out"].items():
-        lines.append(f"| {', '.join(f'`{name}`' for name in names)} | {reason} |")
+        lines.append(f"| `{name}` | {family(name)} | {level(name)} | {note} |")
+    for section in ("not drafted", "left out"):
+        lines += [f"\n## {section.capitalize()}\n", "| Types | Why |\n|---|---|"]
+        for reason, names in CLAIMS[section].items():
+            lines.append(f"| {', '.join(f'`{name}`' for name in names)} | {reason} |")
     return "\n".join(lines) + "\n"
-
-
-def family(registry, model_type):
-    return Path(registry.for_type(model_type).place).stem
 
 
 if __name__ == "__main__":

@@ -54,8 +54,8 @@ class Subject:
         try:
             return rehearse(*job, "transformers", self.trust)["layout"]
         except QuantplanError as error:
-            self.refusal = str(error)
-            assert "Stock transformers cannot load" in self.refusal
+            if "Stock transformers cannot load" not in str(error):
+                raise
             return None
 
 

@@ -2,39 +2,54 @@
 unchecked:
   Transformers has no class for it, so it is audited from headers and declared aliases, as far as `validate`, and cannot be quantized. Its key names were read from vLLM 0.36's source; no real checkpoint was seen.:
     [deepseek_v41]
-  Its vision tower needs timm, which the tests do not install. Its decoder is `gemma3n_text`.:
+  Its vision tower needs timm and torchvision, which the tests do not install, and the tiny twin cannot shrink a timm model. Its decoder is `gemma3n_text`.:
     [gemma3n]
 plan:
-  Its encoder and decoder share every weight and denoise a canvas, so `validate` finds nothing to quantize.:
+  Its encoder and decoder share every weight, and it denoises a canvas instead of predicting the next token, so nothing is quantized.:
     [diffusion_gemma]
-  Its text and image experts are stored under one numbering, which an export cannot keep. The rehearsal stops the run.:
-    [ernie4_5_vl_moe]
-  Text never enters its cross-attention layers, so calibration stops and asks for rules that skip their MLPs.:
-    [mllama]
-  Its round trip is slow on a CPU, and has not been run to the end.:
-    [bailing_hybrid, inkling2_loop, inkling2_loop_text, inkling2_text, kimi_linear]
 quantize:
   Stock transformers leaves its quantized experts random.:
     [aria, aria_text, ergo, gemma4, gemma4_text, gpt_oss, granitemoe, granitemoe_swa,
      granitemoehybrid, granitemoeshared, hy_v4, hy_v4_vl, inkling_mm_model, inkling_text, lara_mini,
-     minimax_m3_vl_text, mistral4, muse_spark, qwen3_vl_moe, step3p7]
+     minimax_m3_vl_text, mistral4, muse_spark, qwen3_vl_moe, step3p7, zaya]
   Stock transformers leaves its quantized Conv1D modules random.: [gpt-sw3, gpt2, openai-gpt]
   Stock transformers raises on the export.:
-    [inkling2, qianfan_ocr]
-  The rehearsal finds that stock transformers cannot load the export.: [zaya]
+    [ernie4_5_vl_moe, inkling2, inkling2_loop, inkling2_loop_text, inkling2_text, qianfan_ocr]
+
+# A type is here exactly if more than 5% of the weights of its decoder layers stay floats.
+kept:
+  Its experts, most of its size, lie outside transformers' experts interface and are kept.: [dbrx]
+  Its cross-attention, a quarter of each layer, never runs on text alone and is kept.:
+    [bart, bigbird_pegasus, blenderbot, blenderbot-small, marian, mbart, mvp, pegasus, plbart,
+     trocr, whisper]
+  Its hyper-connections, a tenth of each layer, are kept.: [qwen4, qwen4_text]
+  Its hyper-connections are kept, and so are the n-gram tables that `ple_layer_ids` adds.:
+    [qwen4_exp, qwen4_exp_text, qwen4_moe, qwen4_moe_text]
+  Two projections, over a third of each layer, are kept because the model rescales them in place.:
+    [rwkv]
+  Its attention, over a third of each layer, is made of bare parameters and is kept.: [xlnet]
+  The attention block that its layers share is kept.: [zamba, zamba2]
 
 notes:
-  Its experts, most of its size, lie outside transformers' experts interface and are kept.: [dbrx]
   Its shared experts are kept.: [inkling_mm_model, inkling_text]
   The input projections of its linear attention are stored as one tensor, and are kept.: [lara_mini]
-  The attention block that its layers share is kept.: [zamba, zamba2]
-  Two projections of each layer are kept, because the model rescales them in place.: [rwkv]
-  Its attention is made of bare parameters, and is kept.: [xlnet]
+  Only its default `weight_mode` is declared, since transformers cannot initialize the fused one.:
+    [xlstm]
   The limit comes with its experts; the test model has them.: [gemma4, gemma4_text]
-real weights:
+  Text never enters its cross-attention layers, so their attention is kept and their MLPs are rounded without calibration.:
+    [mllama]
+  Its image experts get no tokens from text, so they are solved without inputs of their own.:
+    [ernie4_5_vl_moe]
   Tried on the real weights of HuggingFaceTB/SmolLM2-135M.: [llama]
   Tried on the real weights of openai-community/gpt2.: [gpt2]
   Tried on the real weights of ibm-granite/granite-3.1-1b-a400m-instruct.: [granitemoe]
+
+# Types for which `draft` alone does not meet the contract.
+not drafted:
+  Its values also set the attention mask, so the draft's role `v` is too simple. Remove that tag.:
+    [doge]
+  One stored tensor holds wide and narrow projections, and the draft quantizes only the wide ones. `validate` names them.:
+    [lara_mini]
 
 left out:
   It does not run on text alone.:

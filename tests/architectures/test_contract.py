@@ -1,23 +1,20 @@
 """The whole contract: on some types of each family at every commit, and on the rest when asked."""
 
-from dataclasses import replace
-
 import contract
 import pytest
 from behaviour import check_order, check_roles
-from catalogue import PROVEN, SHIPPED, family, level
+from catalogue import PROVEN, REGISTRY, SHIPPED, family, level
 from tiny import tiny_model, variants
 
 from quantplan.methods.registry import METHODS
 from quantplan.plan import edits
 from quantplan.plan.grammar import freeze_entry
-from quantplan.plan.registry import load_definitions
 
-REGISTRY = load_definitions()
 # One for each way of holding experts or state.
 HARD = """mixtral qwen2_moe qwen3_moe granitemoe gpt_oss llama4 deepseek_v3 glm4_moe qwen3_next
 qwen3_5 jamba gemma2 gemma3 gemma4_text phi3 gpt2 qwen3_vl llava deepseek_v4""".split()  # noqa: SIM905
 OTHERS = ["bert", "cohere2", "falcon_h1", "hunyuan_v1_dense", "mellum", "nemotron", "olmo2"]
+OTHERS += ["minimax_m3_vl"]  # two stored tensors make one matrix
 
 
 def subjects(model_type, folder):
@@ -35,7 +32,7 @@ def slow_unless(quick, names):
 
 
 def test_every_family_is_tried_at_every_commit():
-    assert {family(REGISTRY, n) for n in HARD + OTHERS} == {family(REGISTRY, n) for n in SHIPPED}
+    assert set(map(family, HARD + OTHERS)) == set(map(family, SHIPPED))
 
 
 @pytest.mark.parametrize("model_type", slow_unless(HARD + OTHERS, PROVEN))
@@ -58,15 +55,14 @@ def test_every_other_method(tmp_path, model_type):
         {"self_attn": ["q_proj:0:k", "k_proj:0:q"]},
         {"self_attn": ["k_proj:0:v", "v_proj:0:k"]},
         {"mlp": ["gate_proj:0:up", "up_proj:0:gate"]},
+        {"mlp": ["gate_proj:0:up"]},
         {"self_attn": ["o_proj:0:o"]},
         {"mlp": ["up_proj:2:up"]},
     ],
 )
 def test_the_checks_notice_a_wrong_role_or_order(wrong):
     llama, model = REGISTRY.for_type("llama"), tiny_model()
-    plan = replace(
-        llama, module_tree=edits.add(llama.module_tree, freeze_entry(wrong, ""))
-    ).effective()
+    plan = llama.effective(module_tree=edits.add(llama.module_tree, freeze_entry(wrong, "")))
     with pytest.raises(AssertionError):
         check_order(model, plan.decoder_prefixes, plan.simple_layer_modules())
         check_roles(model, plan.decoder_prefixes, plan.module_plan)

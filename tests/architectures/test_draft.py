@@ -1,7 +1,9 @@
+import copy
+
 import contract
 import pytest
 import yaml
-from catalogue import PROVEN
+from catalogue import DRAFTED, PROVEN, REGISTRY, SHIPPED, reasons
 from tiny import full_config, tiny_config, tiny_model
 
 from quantplan.audit.draft.document import definition_fields
@@ -14,7 +16,7 @@ from quantplan.plan.registry import Registry, load_definitions
 
 def drafted_alone(model, folder):
     """The draft, read back from a folder that holds no other definition."""
-    fields, notes = definition_fields([observe(model)])
+    fields, notes = definition_fields(observe(model))
     (folder / "draft.yaml").write_text(to_yaml(fields))
     return Registry([folder]).for_type(model.config.model_type), notes
 
@@ -51,6 +53,7 @@ def test_a_wide_router_is_kept(tmp_path):
         ("jamba", "mamba.dt_proj", "read without calling it"),
         ("bart", "encoder_attn.q_proj", "never ran"),
         ("dbrx", "ffn.experts.mlp", "no linear module"),
+        ("inkling2_loop_text", "q_message_gate.down_proj", "first call"),
         ("zamba", "shared_transf.self_attn.q_proj", "share its weight"),
     ],
 )
@@ -90,20 +93,21 @@ def test_a_model_that_needs_an_image_is_refused(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_drafts_alone_serve_nine_types_in_ten():
+    assert len(DRAFTED) >= 0.9 * len(SHIPPED)
+
+
 @pytest.mark.slow
-def test_drafts_alone_meet_the_contract_for_nine_types_in_ten(tmp_path):
-    shipped, failures = load_definitions(), {}
-    for model_type in PROVEN:
-        (folder := tmp_path / model_type).mkdir()
-        model = tiny_model(model_type)
-        try:
-            definition, _ = drafted_alone(model, folder)
-            # Where the draft says what the shipped definition says, that one's test is its proof.
-            if meaning(definition) != meaning(shipped.for_config(model.config.to_dict())):
-                contract.check_all([contract.Subject(model, folder, definition)], "drift")
-        except Exception as error:
-            failures[model_type] = repr(error)[:200]
-    print(f"{len(PROVEN) - len(failures)} of {len(PROVEN)} drafts meet the contract", failures)
-    assert len(failures) <= 0.1 * len(shipped.model_types) - len(
-        set(shipped.model_types) - {*PROVEN}
-    )
+@pytest.mark.parametrize("model_type", PROVEN)
+def test_a_draft_alone_meets_the_contract(request, tmp_path, model_type):
+    if reason := reasons("not drafted").get(model_type):
+        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
+    model = tiny_model(model_type)
+    config = model.config.to_dict()
+    drafted, _ = drafted_alone(copy.deepcopy(model), tmp_path)  # a first call may change weights
+    shipped = REGISTRY.for_config(config)
+    # Where the draft says what the shipped definition says, that one's contract is its proof.
+    if meaning(drafted) == meaning(shipped):
+        assert drafted.effective().expert_count(config) == shipped.effective().expert_count(config)
+    else:
+        contract.check_all([contract.Subject(model, tmp_path, drafted)], "drift")

@@ -9,10 +9,10 @@ from behaviour import run
 from safetensors.torch import load_file, save_file
 from tiny import tiny_model, tiny_tokens
 
+from quantplan.audit.owners import find_owners, map_owners
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
-from quantplan.pipeline.owning import find_owners
 from quantplan.plan.registry import load_definitions
 
 
@@ -31,7 +31,7 @@ def test_towers_and_prediction_layers_keep_their_names_and_bytes(tmp_path, model
     source = stored(tmp_path / "source") | {"mtp.layers.0.mlp.up_proj.weight": torch.randn(32, 32)}
     save_file(source, tmp_path / "source" / "model.safetensors", {"format": "pt"})
     made.weights = open_weights(tmp_path / "source")
-    made.owners = contract.map_owners(made.weights, made.definition.decoder_prefixes)
+    made.owners = map_owners(made.weights, made.definition.decoder_prefixes)
     contract.check_round_trip(made, "rtn")
 
     written = stored(tmp_path / "rtn" / "out")
