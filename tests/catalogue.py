@@ -66,7 +66,7 @@ With no definition to start from, `quantplan draft` gets {drafted} of these type
 that is not here, see [Adding a model](adding-a-model.md).
 
 `make test` takes every type to `plan`, and some of each family to their full level. `make test-all`
-checks all of this page but the trials on real weights.
+checks every level, every kept share and every draft.
 """
 
 
