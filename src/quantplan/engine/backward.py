@@ -54,8 +54,7 @@ def write_sensitivities(
         sums: dict[str, Gradients] = defaultdict(Gradients)
         for batch, held in enumerate(entries.pop(layer)):
             upstream[batch] = _back(walk, held, batches[batch], upstream[batch], dense, sums)
-            held.throw()
-            walk.spill.wake(held)
+            walk.drop(held)
         streamed.free(streamed.names(layer))
         tensors = {
             f"{name}:{part}": tensor.cpu()
@@ -73,13 +72,9 @@ def _entries(walk: Walk, batches: Sequence[Tensor]) -> dict[str, list[Pass]]:
     for layer in walk.entered(passes, "Walking forward"):
         calls = (copied(p.stop, walk.streamed.device) for p in passes if p.stop)
         entries[layer] = [walk.launch(partial(pause, *call), 0, False) for call in calls]
-        names = walk.streamed.names(layer, with_experts=False)
-        walk.streamed.fill(walk.streamed.read(names))
-        walk.cross(layer, passes, walk.run_experts)
-        walk.streamed.free(names)
+        walk.run_layer(layer, passes)
     for finished in passes:
-        finished.throw()
-        walk.spill.wake(finished)
+        walk.drop(finished)
     return entries
 
 

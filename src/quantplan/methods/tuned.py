@@ -1,4 +1,4 @@
-"""`drift` between two more steps: channels are balanced before it, and scales are trained after."""
+"""`drift` with balanced channels, rounded against the model's own loss, and with trained scales."""
 
 from dataclasses import dataclass
 from typing import ClassVar
@@ -29,7 +29,7 @@ class Tuned(Drift):
     refines: ClassVar[bool] = True
     weighs: ClassVar[bool] = True
 
-    steps: int = 32  # gradient steps for each layer, one batch each
+    steps: int = 16  # gradient steps for each layer, one batch each
     learning_rate: float = 0.003  # about how far one step moves the logarithm of a scale
 
     def __post_init__(self) -> None:

@@ -64,9 +64,13 @@ class Spill:
             _point(group, kept.untyped_storage())
 
     def wake(self, stopped: Pass) -> None:
-        self._held.pop(stopped, None)
-        for group in self._moved.pop(stopped, ()):
+        for group in self._moved.get(stopped, ()):
             _point(group, _bytes(group).to(self.device, copy=True).untyped_storage())
+        self.forget(stopped)
+
+    def forget(self, stopped: Pass) -> None:
+        self._held.pop(stopped, None)
+        self._moved.pop(stopped, None)
 
     def _place(self, size: int) -> torch.device | None:
         """The device if `size` bytes fit its budget, or else the host. None stands for a file."""

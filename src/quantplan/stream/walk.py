@@ -85,6 +85,12 @@ class Walk:
             self.spill.park(stopped)
         return result
 
+    def drop(self, stopped: Pass) -> None:
+        """End a pass early, and give its share of the budget back."""
+        stopped.throw()
+        stopped.stop = None
+        self.spill.forget(stopped)
+
     def entered(self, passes: list[Pass], label: str) -> Iterator[str]:
         """Each layer as the passes reach it; the caller takes them through before the next."""
 
@@ -134,14 +140,18 @@ class Walk:
                 routed.project(expert, matrices, routed.activate(expert, matrices))
         return routed.outputs()
 
+    def run_layer(self, layer: str, passes: list[Pass]) -> None:
+        """Take passes through a layer as the checkpoint has it."""
+        names = self.streamed.names(layer, with_experts=False)
+        self.streamed.fill(self.streamed.read(names))
+        self.cross(layer, passes, self.run_experts)
+        self.streamed.free(names)
+
     def to_head(self, batches: Sequence[Tensor], label: str) -> list[Pass]:
         """Run the model as the checkpoint has it, up to its head."""
         passes = self.start(batches)
         for layer in self.entered(passes, label):
-            names = self.streamed.names(layer, with_experts=False)
-            self.streamed.fill(self.streamed.read(names))
-            self.cross(layer, passes, self.run_experts)
-            self.streamed.free(names)
+            self.run_layer(layer, passes)
         return passes
 
     @contextmanager
