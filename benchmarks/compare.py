@@ -114,10 +114,13 @@ def main() -> None:
                 else:
                     prepare(options, workspace, bits, "gptq")
                     cost = run_peer(options, tool, variant, bits, out)
-                measure([sys.executable, HERE / "score.py", out, work / "score.json"], workspace)
-                metrics = json.loads((work / "score.json").read_bytes())
-                kept.write_text(json.dumps(metrics | cost._asdict()))
+                kept.write_text(json.dumps(cost._asdict()))
             row = json.loads(kept.read_bytes())
+            if "kl" not in row:  # apart from the run, so that a failure here does not lose it
+                checkpoint = next(out.rglob("config.json")).parent  # AutoRound adds a folder
+                measure([sys.executable, HERE / "score.py", checkpoint, "../score.json"], workspace)
+                row |= json.loads((work / "score.json").read_bytes())
+                kept.write_text(json.dumps(row))
             print(f"| {bits} | {tool} | {variant} | {FIGURES.format(**row)} |", flush=True)
 
 

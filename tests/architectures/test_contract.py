@@ -6,6 +6,7 @@ from behaviour import check_order, check_roles
 from catalogue import PROVEN, REGISTRY, SHIPPED, family, level
 from tiny import tiny_model, variants
 
+from quantplan.methods import two_sided
 from quantplan.methods.registry import METHODS
 from quantplan.plan import edits
 from quantplan.plan.grammar import freeze_entry
@@ -47,6 +48,16 @@ def test_every_other_method(tmp_path, model_type):
     subject = subjects(model_type, tmp_path)[0]
     for method in sorted(METHODS.keys() - {"drift"}):
         contract.check_round_trip(subject, method)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", PROVEN)
+def test_rescaling_and_gradients_work_on_every_type(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(two_sided, "TURNS", 2)
+    model = tiny_model(model_type)
+    subject = contract.Subject(model, tmp_path, REGISTRY.for_config(model.config.to_dict()))
+    subject.layout = None  # the stock loader is test_contract's business
+    contract.check_round_trip(subject, "tuned")
 
 
 @pytest.mark.parametrize(
