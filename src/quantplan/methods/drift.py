@@ -16,6 +16,8 @@ from quantplan.methods.hessian import Hessian
 from quantplan.methods.products import add_gram, add_product
 from quantplan.methods.statistics import Statistics, gated
 
+AMPLE_TOKENS_PER_COLUMN = 16
+
 
 @dataclass(frozen=True)
 class Drift(Gptq):
@@ -85,11 +87,12 @@ class DriftStatistics(Statistics):
     def overfit(self) -> Tensor:
         """Columns / tokens [E]: the share of pure noise that a fit would take for signal.
 
-        It is 0 for a tall matrix with no residual, whose correction is nearly all signal. Errors
-        in a residual, or in the wide output of a nonlinearity, are mostly beyond prediction.
+        Errors in a residual, or in the wide output of a nonlinearity, are mostly beyond prediction.
+        The correction of any other matrix is nearly all signal, until tokens are few.
         """
-        noisy = self._with_outputs.flatten(1).any(1, keepdim=True)[..., None]
-        return self.mean(noisy * float(self._gram.shape[1])).flatten()
+        share = self._gram.shape[1] / self._gram.new_tensor(self.tokens).clamp(min=1)
+        noisy = self._with_outputs.flatten(1).any(1)
+        return share.where(noisy, (share - 1 / AMPLE_TOKENS_PER_COLUMN).clamp(min=0))
 
     def cross(self, w: Tensor) -> Tensor:
         """The mean [E, K, N], given the weight as columns."""
