@@ -141,9 +141,18 @@ def test_drift_is_gptq_on_the_ridge_regression_of_the_original_outputs(rows, wit
     codes = solve(method, w, x, original=original, residual=gap if with_residual else None).codes[0]
 
     missing = (0.7 * (original - x) @ w[0].T + 0.4 * gap).double()
-    ridge = 0.02 + 2.0 * 160 / 1000 * (with_residual or rows < 160)
+    ridge = 0.02 + 2.0 * (160 / 1000 - (0 if with_residual or rows < 160 else 1 / 16))
     aim = w[0] + torch.linalg.solve(damped(x, ridge), x.double().T @ missing / 1000).T
     assert_same_rows(codes, textbook_gptq(aim, damped(x, 0.02), allowed_values(codes)))
+
+
+def test_drift_does_no_harm_with_one_token_for_each_column():
+    """The inputs are off by noise alone, as much as an expert's are deep in a model."""
+    w, original, unseen = weights(rows=200), inputs(160), inputs(seed=1)
+    x = original + randn(160, 160, seed=5) * 0.5
+    drift = solve(make_method("drift"), w, x, original=original)
+    plain = solve(make_method("gptq"), w, x)
+    assert output_error(drift, w, unseen) < 1.5 * output_error(plain, w, unseen)
 
 
 def test_a_gate_counts_a_token_by_its_square():
