@@ -148,7 +148,10 @@ def check_round_trip(subject, method_name, shared=()):
     assert sorted(records["name"].to_pylist()) == sorted(target.name for target in targets)
     options = {"method": method_name, "layout": layout or (), "trust_remote_code": trust}
     ledger = export(*job, codes, out, "compressed_tensors", **options).to_pylist()
-    fates = {row["key"]: row["fate"] for row in ledger}
+    # A changed tensor that transformers converts on loading is stored under its runtime name.
+    added = {row["key"] for row in ledger if row["reason"] == "added by the method"}
+    assert added <= subject.model.state_dict().keys() and (method.prepares or not added)
+    fates = {row["key"]: row["fate"] for row in ledger if row["key"] not in added}
     assert fates.keys() == set(subject.weights.manifest["key"].to_pylist())
     assert {fates[key] for target in targets for key in target.keys} == {"quantized"}
 

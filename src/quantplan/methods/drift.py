@@ -17,6 +17,7 @@ from quantplan.methods.products import add_gram, add_product
 from quantplan.methods.statistics import Statistics, gated
 
 AMPLE_TOKENS_PER_COLUMN = 16
+LOUDEST = 4  # the most that one token may ask for, in medians of its batch
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,8 @@ class DriftStatistics(Statistics):
             lost = self._alpha * ((original - x) @ self._weight[index].T.to(x.dtype))
             missing = lost if missing is None else missing + lost
         if missing is not None:
-            add_product(self._with_outputs[index], ours, gated(missing, weights).to(x.dtype))
+            asked = gated(_capped(missing, x), weights)
+            add_product(self._with_outputs[index], ours, asked.to(x.dtype))
 
     def sums(self) -> list[Tensor]:
         return [t for t in (self._gram, self._with_outputs, self._with_inputs) if t is not None]
@@ -100,3 +102,14 @@ class DriftStatistics(Statistics):
         if self._with_inputs is not None:
             total = torch.baddbmm(total, self._with_inputs, w, alpha=self._alpha)
         return self.mean(total)
+
+
+def _capped(missing: Tensor, x: Tensor) -> Tensor:
+    """`missing` [T, N], with no token's far larger than usual for the size of its input x [T, K].
+
+    A token with massive activations can be off by a thousand times as much as the others. Least
+    squares would bend the weights toward it, and spoil them for every other token.
+    """
+    ratio = missing.norm(dim=1).float() / x.norm(dim=1).float().clamp(min=1e-20)
+    kept = (LOUDEST * ratio.nanmedian() / ratio).nan_to_num(1.0).clamp(max=1)
+    return missing * kept[:, None].to(missing.dtype)
