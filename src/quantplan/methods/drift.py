@@ -74,7 +74,7 @@ class DriftStatistics(Statistics):
             lost = self._alpha * ((original - x) @ self._weight[index].T.to(x.dtype))
             missing = lost if missing is None else missing + lost
         if missing is not None:
-            asked = gated(_capped(missing, x), weights)
+            asked = gated(_capped(missing), weights)
             add_product(self._with_outputs[index], ours, asked.to(x.dtype))
 
     def sums(self) -> list[Tensor]:
@@ -104,12 +104,12 @@ class DriftStatistics(Statistics):
         return self.mean(total)
 
 
-def _capped(missing: Tensor, x: Tensor) -> Tensor:
-    """`missing` [T, N], with no token's far larger than usual for the size of its input x [T, K].
+def _capped(missing: Tensor) -> Tensor:
+    """`missing` [T, N], with no token's far larger than usual.
 
     A token with massive activations can be off by a thousand times as much as the others. Least
     squares would bend the weights toward it, and spoil them for every other token.
     """
-    ratio = missing.norm(dim=1).float() / x.norm(dim=1).float().clamp(min=1e-20)
-    kept = (LOUDEST * ratio.nanmedian() / ratio).nan_to_num(1.0).clamp(max=1)
-    return missing * kept[:, None].to(missing.dtype)
+    size = missing.norm(dim=1, keepdim=True).float()
+    kept = (LOUDEST * size.nanmedian() / size).nan_to_num(1.0).clamp(max=1)
+    return missing * kept.to(missing.dtype)
