@@ -155,16 +155,6 @@ def test_drift_does_no_harm_with_one_token_for_each_column():
     assert output_error(drift, w, unseen) < 1.5 * output_error(plain, w, unseen)
 
 
-@pytest.mark.parametrize("stream", ["residual", "original"])
-def test_a_few_massive_tokens_do_not_spoil_the_correction(stream):
-    w, x = weights(), inputs()
-    streams = {"original": x + randn(1000, 160, seed=5) * 0.1, "residual": randn(1000, 40) * 0.1}
-    calm = solve(make_method("drift"), w, x, **streams)
-    streams[stream][:3, 0] += 2000
-    loud = solve(make_method("drift"), w, x, **streams)
-    assert output_error(loud, w, inputs(seed=1)) < 1.2 * output_error(calm, w, inputs(seed=1))
-
-
 def test_a_gate_counts_a_token_by_its_square():
     statistics, x, gates = make_method("gptq").statistics(weights()), inputs(), randn(1000).abs()
     statistics.add(0, x, weights=gates)

@@ -17,7 +17,6 @@ from quantplan.methods.products import add_gram, add_product
 from quantplan.methods.statistics import Statistics, gated
 
 AMPLE_TOKENS_PER_COLUMN = 16
-LOUDEST = 4  # the most that one token may ask for, in medians of its batch
 
 
 @dataclass(frozen=True)
@@ -74,8 +73,7 @@ class DriftStatistics(Statistics):
             lost = self._alpha * ((original - x) @ self._weight[index].T.to(x.dtype))
             missing = lost if missing is None else missing + lost
         if missing is not None:
-            asked = gated(_capped(missing), weights)
-            add_product(self._with_outputs[index], ours, asked.to(x.dtype))
+            add_product(self._with_outputs[index], ours, gated(missing, weights).to(x.dtype))
 
     def sums(self) -> list[Tensor]:
         return [t for t in (self._gram, self._with_outputs, self._with_inputs) if t is not None]
@@ -102,14 +100,3 @@ class DriftStatistics(Statistics):
         if self._with_inputs is not None:
             total = torch.baddbmm(total, self._with_inputs, w, alpha=self._alpha)
         return self.mean(total)
-
-
-def _capped(missing: Tensor) -> Tensor:
-    """`missing` [T, N], with no token's far larger than usual.
-
-    A token with massive activations can be off by a thousand times as much as the others. Least
-    squares would bend the weights toward it, and spoil them for every other token.
-    """
-    size = missing.norm(dim=1, keepdim=True).float()
-    kept = (LOUDEST * size.nanmedian() / size).nan_to_num(1.0).clamp(max=1)
-    return missing * kept.to(missing.dtype)
