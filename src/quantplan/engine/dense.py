@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from quantplan.audit.residuals import Residual
 from quantplan.codes import CodeStore
 from quantplan.engine.solver import Solver
+from quantplan.methods.massive import discount
 from quantplan.model import linears
 from quantplan.stream.passes import Pass, Stop, current, pause
-from quantplan.stream.sensitivity import Sensitivity
 from quantplan.targets import Target
 
 
@@ -22,6 +22,11 @@ def residual_gap(ours: Pass, original: Pass, residual: Residual) -> Tensor:
     """(r − r') [T, H], in units of the output of the module that is about to be added to it."""
     gap = original.seen[residual.reader].to(ours.seen[residual.reader].device)
     return ((gap - ours.seen[residual.reader]) / residual.gain).flatten(0, -2)
+
+
+def stream_norm(ours: Pass, residual: Residual) -> Tensor:
+    """‖r'‖ [T], in the same units."""
+    return ours.seen[residual.reader].norm(dim=-1).flatten().float() / abs(residual.gain)
 
 
 class Dense:
@@ -33,10 +38,8 @@ class Dense:
         residuals: Mapping[str, Residual],
         solver: Solver,
         stored: CodeStore | None,
-        sensitivities: Mapping[str, Sensitivity],
     ) -> None:
         """With `stored`, the layer is finished: its codes are used, and nothing is solved."""
-        self._sensitivities = sensitivities
         self._targets = {target.name: target for target in targets}
         self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in self._targets}
         self._model, self._shared, self._residuals, self._solver = model, shared, residuals, solver
@@ -82,7 +85,7 @@ class Dense:
         method = self._solver.method
         statistics = method.statistics(weight) if method.calibrated else None
         if statistics is not None:
-            statistics.sensitivity = self._sensitivities.get(name)
+            statistics.sensitivity = self._solver.sensitivities.get(name)
 
         def inputs(stop: Stop | None) -> Tensor:
             assert stop is not None
@@ -93,16 +96,17 @@ class Dense:
         originals = {p.batch: p for p in waiting if p.original and group[0].expert is None}
         for ours in (p for p in waiting if not p.original):
             assert statistics is not None
-            x, original, gap = inputs(ours.stop), None, None
+            x, original, gap, factor = inputs(ours.stop), None, None, None
             paired = originals.get(ours.batch)
             if paired is not None and inputs(paired.stop).shape == x.shape:
                 original = inputs(paired.stop)
-                if name in self._residuals:
-                    gap = residual_gap(ours, paired, self._residuals[name]).to(weight.device)
+                if residual := self._residuals.get(name):
+                    gap = residual_gap(ours, paired, residual).to(weight.device)
+                    stream = stream_norm(ours, residual).to(weight.device)
+                    factor = discount(x[:, 0], weight[0], stream, stream.median())
             for block in range(blocks):
-                statistics.add(
-                    block, x[:, block], None if original is None else original[:, block], gap
-                )
+                theirs = None if original is None else original[:, block]
+                statistics.add(block, x[:, block], theirs, gap, None, factor)
 
         amax = torch.full((blocks,), self._amax[group[0].fused], device=weight.device)
         solved = self._solver.solve([group], weight, statistics, amax).flatten(0, 1)
@@ -125,7 +129,7 @@ class Dense:
             and target.name not in self._quantized
             and target.scheme == first.scheme
             and (target.fused == first.fused or first.scheme.grid != "nvfp4")
-            and not {*self._residuals, *self._sensitivities} & {target.name, first.name}
+            and not {*self._residuals, *self._solver.sensitivities} & {target.name, first.name}
         ]
 
     def _keep(self, name: str, matrix: Tensor) -> None:

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from quantplan.audit.residuals import Residual
 from quantplan.codes import CodeStore
-from quantplan.engine.dense import residual_gap
+from quantplan.engine.dense import residual_gap, stream_norm
 from quantplan.engine.solver import Solver
-from quantplan.methods.statistics import Statistics
+from quantplan.methods.massive import discount
+from quantplan.methods.statistics import Statistics, gated
 from quantplan.model.experts import fused_parameters
 from quantplan.stream.passes import Pass
 from quantplan.stream.routed import Routed, chunks, one
@@ -41,6 +42,7 @@ class FusedExperts:
         self._theirs: Routed | None = None
         self._prior: Tensor | None = None
         self._gap: Tensor | None = None
+        self._stream = torch.empty(0)
         ours, theirs = ([p for p in waiting if p.original == flag] for flag in (False, True))
         if ours:
             self._ours = Routed(self._module, ours, walk.spill)
@@ -55,6 +57,7 @@ class FusedExperts:
                 gap[start : (start := start + len(rows))] = rows
             # The least change to a token's experts that closes its gap gives each g / Σ g² of it.
             self._gap = gap.div_(self._ours.gate_energy().to(gap.device)[:, None])
+            self._stream = torch.cat([stream_norm(p, residual).cpu() for p in ours])
 
     def run(self, chunk_done: Callable[[], None]) -> list[Tensor]:
         """The module's outputs: for our passes, then for the original model's."""
@@ -140,7 +143,12 @@ class FusedExperts:
         statistics.prior = prior
         if self._ours is not None:
             for index, expert in enumerate(chosen):
-                statistics.add(index, *inputs(expert), self._ours.gates[expert])
+                x, original, gap = inputs(expert)
+                gates, factor = self._ours.gates[expert], None
+                if gap is not None:
+                    stream, median = self._ours.pick(expert, self._stream), self._stream.median()
+                    factor = discount(gated(x, gates), weight[index], stream, median)
+                statistics.add(index, x, original, gap, gates, factor)
         return statistics
 
     def _pooled(self, hidden: Tensor) -> Tensor:

@@ -43,7 +43,8 @@ class Scheduler:
         """Afterwards the passes that stood at the layer have gone through its stored codes."""
         streamed, method = self.walk.streamed, self.method
         passes = [p for p in passes if p.at(name)]
-        solver = Solver(method, self.ranks)
+        weighed = read_sensitivities(self.sensitivities, name, streamed.device)
+        solver = Solver(method, self.ranks, weighed)
         finished = self.journal.has(name) or not targets
         # The original stream needs the prepared float weights, which the journal does not hold.
         edited = bool(passes and targets) and (not finished or method.follows_original)
@@ -51,26 +52,25 @@ class Scheduler:
 
         streamed.fill(streamed.read(streamed.names(name, with_experts=prepares or refines)))
         # A view keeps the layer's inputs alive, so it is made only for as long as it is used.
-        weighed = read_sensitivities(self.sensitivities, name, streamed.device)
         view = partial(self._view, name, targets, passes, weighed)
         floats = self._prepare(view()) if prepares else {}
         if not finished:
             if refines:
                 self._solve_and_refine(view(), solver)
             else:
-                self._cross(name, targets, passes, solver, None, {}, partial(self._flush, solver))
+                self._cross(name, targets, passes, solver, None, partial(self._flush, solver))
             self.journal.add(solver.take(), floats)
             self.journal.finish(name, solver.records)
         if finished or refines:
             stored = self.journal.store(name)
             self._restore_floats(name, stored)
-            self._cross(name, targets, passes, solver, stored, {})
+            self._cross(name, targets, passes, solver, stored)
         streamed.free(streamed.names(name))
 
     def run_head(self, target: Target, passes: list[Pass]) -> None:
         if not self.journal.has(target.name):
-            solver = Solver(self.method, self.ranks)
-            Dense(self.walk.model, [target], (), {}, solver, None, {}).solve(target.name, passes)
+            solver = Solver(self.method, self.ranks, {})
+            Dense(self.walk.model, [target], (), {}, solver, None).solve(target.name, passes)
             self._flush(solver)
             self.journal.finish(target.name, solver.records)
 
@@ -102,7 +102,7 @@ class Scheduler:
             for original, entries in ((False, layer.entries), (True, layer.original_entries))
             for batch in range(len(entries))
         ]
-        self._cross(layer.name, layer.targets, scouts, solver, None, layer.sensitivities)
+        self._cross(layer.name, layer.targets, scouts, solver, None)
         solver.codes = self.method.refine(layer, solver.take())
 
     def _cross(
@@ -112,7 +112,6 @@ class Scheduler:
         passes: list[Pass],
         solver: Solver,
         stored: CodeStore | None,
-        weighed: Mapping[str, Sensitivity],
         chunk_done: Callable[[], None] = lambda: None,
     ) -> None:
         holders: dict[str, list[Target]] = defaultdict(list)
@@ -121,7 +120,7 @@ class Scheduler:
         fused = self.walk.streamed.experts
         residuals = {n: r for n, r in self.residuals.items() if n in holders and stored is None}
         linear = [target for target in targets if target.kind != "expert"]
-        dense = Dense(self.walk.model, linear, self.shared, residuals, solver, stored, weighed)
+        dense = Dense(self.walk.model, linear, self.shared, residuals, solver, stored)
         visited = set()
 
         def visit(name: str, waiting: list[Pass]) -> list[Tensor] | None:

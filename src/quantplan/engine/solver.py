@@ -8,12 +8,13 @@ from quantplan.engine.ranks import Ranks
 from quantplan.errors import QuantplanError
 from quantplan.methods.base import Method, NonFinite, Solution
 from quantplan.methods.statistics import Statistics
+from quantplan.stream.sensitivity import Sensitivity
 from quantplan.targets import Target
 
 
 class Solver:
-    def __init__(self, method: Method, ranks: Ranks) -> None:
-        self.method, self.ranks = method, ranks
+    def __init__(self, method: Method, ranks: Ranks, sensitivities: dict[str, Sensitivity]) -> None:
+        self.method, self.ranks, self.sensitivities = method, ranks, sensitivities
         self.codes: dict[str, Codes] = {}  # solved, and not yet taken
         self.records: list[Record] = []
 

@@ -31,15 +31,19 @@ class Statistics:
         original: Tensor | None = None,
         residual: Tensor | None = None,
         weights: Tensor | None = None,
+        discount: Tensor | None = None,
     ) -> None:
         """Count inputs x [T, K] of matrix `index`, each by the square of its gate `weights` [T].
 
         For methods that follow the original model, `original` [T, K] is that model's input and
-        `residual` [T, N] its residual stream minus ours.
+        `residual` [T, N] its residual stream minus ours. `discount` [T] scales the weights down,
+        unless the loss's own sensitivity to each token is known.
         """
         self._routed |= weights is not None
         if self.sensitivity is not None:
             weights = self.sensitivity.weights(self.tokens[index], len(x)).sqrt()
+        elif discount is not None:
+            weights = discount if weights is None else weights * discount
         self.tokens[index] += len(x)
         self._sum(index, x, original, residual, weights)
 
