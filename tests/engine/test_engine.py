@@ -70,6 +70,18 @@ def test_drift_is_given_the_original_inputs_and_the_residual_gap(tmp_path):
     torch.testing.assert_close(method.given(weight, 3), gap)
 
 
+def test_tokens_are_discounted_against_the_median_of_all_batches(tmp_path):
+    source, tokens, method = tiny_model(), tiny_tokens(8), spying(Drift)
+    source.model.embed_tokens.weight.data *= 0.1  # so that many tokens outgrow the incoming stream
+    Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens, batch_tokens=32)
+    weight = source.model.layers[0].self_attn.o_proj.weight
+    stream = source.model.embed_tokens(tokens).flatten(0, 1).norm(dim=1)
+    added = method.given(weight, 1).square() @ weight.square().sum(0)
+    expected = (16 * stream.median() / (stream**2 + added).sqrt()).clamp(max=1)
+    assert 0.05 < (expected < 1).float().mean() < 0.95
+    torch.testing.assert_close(method.given(weight, 5), expected)
+
+
 @pytest.mark.parametrize(
     ("model_type", "overrides", "expected"),
     [

@@ -47,3 +47,9 @@ def test_only_massive_tokens_are_discounted():
     weight = torch.diag(torch.tensor([1.0, 1.0, 1.0, 160.0]))
     factors = massive.discount(x, weight, stream, torch.tensor(1.0))
     assert factors.tolist() == pytest.approx([1, 1, 0.01, 0.1], rel=1e-3)
+
+
+def test_a_massive_token_does_not_overflow_float16():
+    x, weight = torch.tensor([[30000.0]]).half(), torch.full((4, 1), 1.5).half()
+    factor = massive.discount(x, weight, torch.zeros(1), torch.tensor(100.0))
+    assert factor.item() == pytest.approx(1600 / 90000)

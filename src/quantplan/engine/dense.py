@@ -25,8 +25,8 @@ def residual_gap(ours: Pass, original: Pass, residual: Residual) -> Tensor:
 
 
 def stream_norm(ours: Pass, residual: Residual) -> Tensor:
-    """‖r'‖ [T], in the same units."""
-    return ours.seen[residual.reader].norm(dim=-1).flatten().float() / abs(residual.gain)
+    """‖r'‖ [T], in the same units, on the host."""
+    return ours.seen[residual.reader].float().norm(dim=-1).flatten().cpu() / abs(residual.gain)
 
 
 class Dense:
@@ -94,16 +94,20 @@ class Dense:
         # Each stream routes its own tokens to an expert that is a module of its own, so their
         # inputs do not pair up.
         originals = {p.batch: p for p in waiting if p.original and group[0].expert is None}
-        for ours in (p for p in waiting if not p.original):
+        passes, residual = [p for p in waiting if not p.original], self._residuals.get(name)
+        if residual:
+            streams = {p.batch: stream_norm(p, residual) for p in passes}
+            median = self._solver.ranks.median(streams.values())
+        for ours in passes:
             assert statistics is not None
             x, original, gap, factor = inputs(ours.stop), None, None, None
             paired = originals.get(ours.batch)
             if paired is not None and inputs(paired.stop).shape == x.shape:
                 original = inputs(paired.stop)
-                if residual := self._residuals.get(name):
+                if residual:
                     gap = residual_gap(ours, paired, residual).to(weight.device)
-                    stream = stream_norm(ours, residual).to(weight.device)
-                    factor = discount(x[:, 0], weight[0], stream, stream.median())
+                    stream = streams[ours.batch].to(weight.device)
+                    factor = discount(x[:, 0], weight[0], stream, median)
             for block in range(blocks):
                 theirs = None if original is None else original[:, block]
                 statistics.add(block, x[:, block], theirs, gap, None, factor)

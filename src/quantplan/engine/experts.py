@@ -42,7 +42,6 @@ class FusedExperts:
         self._theirs: Routed | None = None
         self._prior: Tensor | None = None
         self._gap: Tensor | None = None
-        self._stream = torch.empty(0)
         ours, theirs = ([p for p in waiting if p.original == flag] for flag in (False, True))
         if ours:
             self._ours = Routed(self._module, ours, walk.spill)
@@ -57,7 +56,9 @@ class FusedExperts:
                 gap[start : (start := start + len(rows))] = rows
             # The least change to a token's experts that closes its gap gives each g / Σ g² of it.
             self._gap = gap.div_(self._ours.gate_energy().to(gap.device)[:, None])
-            self._stream = torch.cat([stream_norm(p, residual).cpu() for p in ours])
+        if residual and stored is None:
+            self._streams = [stream_norm(p, residual) for p in ours]
+            self._median = solver.ranks.median(self._streams)
 
     def run(self, chunk_done: Callable[[], None]) -> list[Tensor]:
         """The module's outputs: for our passes, then for the original model's."""
@@ -146,8 +147,8 @@ class FusedExperts:
                 x, original, gap = inputs(expert)
                 gates, factor = self._ours.gates[expert], None
                 if gap is not None:
-                    stream, median = self._ours.pick(expert, self._stream), self._stream.median()
-                    factor = discount(gated(x, gates), weight[index], stream, median)
+                    stream = self._ours.pick(expert, torch.cat(self._streams))
+                    factor = discount(gated(x, gates), weight[index], stream, self._median)
                 statistics.add(index, x, original, gap, gates, factor)
         return statistics
 

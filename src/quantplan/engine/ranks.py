@@ -1,7 +1,7 @@
 """One model on several processes. Each has a share of the batches, and all hold the same codes."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -35,6 +35,10 @@ class Ranks:
 
     def union(self, names: set[str]) -> set[str]:
         return set().union(*self.gather(names))
+
+    def median(self, values: Iterable[Tensor]) -> Tensor:
+        """Of all ranks' vectors together; NaN if there are none."""
+        return torch.cat(self.gather(torch.cat([torch.empty(0), *values]))).median()
 
     def reduce(self, statistics: Statistics) -> Statistics:
         """Make each rank's statistics those of all batches."""

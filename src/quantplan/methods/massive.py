@@ -20,5 +20,5 @@ def discount(x: Tensor, weight: Tensor, stream: Tensor, median: Tensor) -> Tenso
     of the module's output, and `median` is that norm over all tokens, whichever module they go to.
     """
     # The module may itself write the massive value. This estimate of its output needs no product.
-    added = vector_norm(x * vector_norm(weight, dim=0).to(x.dtype), dim=1).float()
+    added = vector_norm(x * vector_norm(weight.float(), dim=0), dim=1)
     return (MASSIVE * median / torch.hypot(stream, added)).nan_to_num(1).clamp(max=1)
