@@ -83,6 +83,10 @@ def stored(folder, tensors, config):
     return weights.read("m.weight")
 
 
+def declaring(**weights):
+    return {"config_groups": {"g": {"weights": weights}}}
+
+
 CASES = [(compressed_tensors, read_compressed, bits) for bits in range(2, 9)]
 CASES += [(gptq, read_gptq, bits) for bits in (2, 3, 4, 8)] + [(awq, read_awq, 4)]
 
@@ -110,6 +114,36 @@ def test_rows_that_end_inside_a_word(tmp_path, bits):
     assert torch.equal(values(*read_compressed(tensors, bits)), made.dequantize())
     ours = stored(tmp_path, tensors, {"quant_method": "compressed-tensors"})
     assert torch.equal(ours, made.dequantize())
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_narrow_matrix_is_read_at_the_declared_width(tmp_path, bits):
+    made = hard_codes(bits, symmetric=True, group=-1, shape=(128, 8))
+    tensors, config = compressed_tensors.pack(made), {"quant_method": "compressed-tensors"}
+    ours = stored(tmp_path, tensors, config | declaring(num_bits=bits))
+    assert torch.equal(ours, values(*read_compressed(tensors, bits)))
+    with pytest.raises(QuantplanError, match="of one known width"):
+        stored(tmp_path, tensors, config)
+
+
+def test_weights_that_were_saved_before_rounding_are_not_taken_for_the_result(tmp_path):
+    tensors = {"weight": torch.ones(4, 32), "weight_scale": torch.ones(4, 1)}
+    config = {"quant_method": "compressed-tensors", "quantization_status": "frozen"}
+    with pytest.raises(QuantplanError, match="save_compressed=True"):
+        stored(tmp_path, tensors, config | declaring(num_bits=4))
+
+
+@pytest.mark.parametrize(
+    ("layout", "group", "scale"),
+    [("float-quantized", 96, torch.tensor(4.0)), ("mxfp8-quantized", 32, torch.tensor(129).byte())],
+)
+def test_fp8_in_groups(tmp_path, layout, group, scale):
+    scales = scale.repeat(2, 192 // group)
+    scales[:, 0] = 1 if scale.is_floating_point() else 127
+    tensors = {"weight": torch.ones(2, 192).to(torch.float8_e4m3fn), "weight_scale": scales}
+    config = {"quant_method": "compressed-tensors", "format": layout}
+    ours = stored(tmp_path, tensors, config | declaring(type="float", group_size=group))
+    assert ours.tolist() == [[1] * group + [4] * (192 - group)] * 2
 
 
 def small_float(code, exponent_bits, mantissa_bits):
@@ -210,6 +244,8 @@ def test_reads_older_compressed_tensors_with_activation_order(tmp_path):
         (compressed_tensors, {}, "weight_scale", "no scale that decodes m.weight_packed"),
         (compressed_tensors, {"transform_config": {"u": 1}}, None, "run-time transforms"),
         (compressed_tensors, {"config_groups": {"g": {"format": "marlin-24"}}}, None, "marlin-24"),
+        (compressed_tensors, declaring(strategy="block"), None, "integers in blocks"),
+        (compressed_tensors, declaring(type="float", symmetric=False), None, "zero points"),
         (gptq, {"quant_method": "bitsandbytes"}, None, "bitsandbytes"),
     ],
 )

@@ -92,6 +92,8 @@ def _stored(key: str, file: str, fields: object, start: int) -> Stored:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if len(
             shape
         ) <= MAX_AXES and all(type(n) is int and 0 <= n < 2**62 for n in (*shape, begin, end)):
+            if dtype in ("F6_E2M3", "F6_E3M2"):  # valid, but torch has no such type
+                raise QuantplanError(f"{key} in {file} has 6-bit floats. Use a wider checkpoint.")
             if dtype not in DTYPES:
                 raise ValueError(f"{key} has the unknown dtype {dtype[:20]!a}")
             if math.prod(shape) * DTYPES[dtype][0] != (end - begin) * 8:

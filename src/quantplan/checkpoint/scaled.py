@@ -12,6 +12,7 @@ from torch import Tensor
 from quantplan.checkpoint.header import Stored
 from quantplan.checkpoint.tensors import Entry
 from quantplan.codes import E2M1
+from quantplan.errors import QuantplanError
 
 Read = Callable[[str, slice | None], Tensor]
 
@@ -68,8 +69,17 @@ def _model_dtype(config: dict[str, Any]) -> torch.dtype:
 
 def _declared_block(quantization: dict[str, Any]) -> tuple[int, ...]:
     groups = (quantization.get("config_groups") or {}).values()
-    blocks = ((group.get("weights") or {}).get("block_structure") for group in groups)
-    return tuple(quantization.get("weight_block_size") or next(filter(None, blocks), ()))
+    declared = [group.get("weights") or {} for group in groups]
+    if any(
+        weights.get("type") == "float" and weights.get("symmetric") is False for weights in declared
+    ):
+        raise QuantplanError(
+            "The checkpoint's floating-point codes have zero points, which quantplan cannot read. "
+            "Use the model that it was made from, or a symmetric export."
+        )
+    blocks = [quantization.get("weight_block_size"), *(w.get("block_structure") for w in declared)]
+    blocks += [(1, w["group_size"]) for w in declared if w.get("group_size")]
+    return tuple(next(filter(None, blocks), ()))
 
 
 def _as_float(scale: Tensor) -> Tensor:

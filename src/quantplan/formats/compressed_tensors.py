@@ -36,6 +36,7 @@ LAYOUTS = {
     "nvfp4": "nvfp4-pack-quantized",
     "mxfp4": "mxfp4-pack-quantized",
 }
+READ_ONLY_LAYOUTS = ("int-quantized", "naive-quantized", "mxfp8-quantized", "dense")
 SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
 SIDE_PARTS = (
     *("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale"),
@@ -108,7 +109,10 @@ def entries(
     sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
     groups = (config.get("config_groups") or {}).values()
     layouts = {group.get("format") or config.get("format") or "dense" for group in groups}
-    unknown = layouts - {*LAYOUTS.values(), "int-quantized", "naive-quantized", "dense"}
+    declared = [group["weights"] for group in groups if group.get("weights")]
+    integers = [weight for weight in declared if weight.get("type", "int") == "int"]
+    unknown = layouts - {*LAYOUTS.values(), *READ_ONLY_LAYOUTS}
+    unknown |= {"integers in blocks" for weight in integers if weight.get("strategy") == "block"}
     if unknown or sparsity != "dense" or config.get("transform_config"):
         raise QuantplanError(
             f"{source} uses {min(unknown, default='sparse storage or run-time transforms')}, which "
@@ -121,7 +125,7 @@ def entries(
     for packed in packed_modules(weights, "weight_scale"):
         key = f"{packed.module}.weight"
         if "weight_packed" in packed and packed.dtype("weight_packed") == "I32":
-            yield key, _packed_integers(packed, dtype)
+            yield key, _packed_integers(packed, dtype, {w.get("num_bits", 8) for w in integers})
         elif "weight_global_scale" in packed:
             yield key, _nvfp4(packed, dtype)
         elif "weight" in packed and packed.dtype("weight") == "I8":
@@ -129,14 +133,21 @@ def entries(
         elif (entry := weights.entries.get(key)) and entry.encoding:
             # FP8 and MXFP4, which are also decoded as sources.
             yield key, replace(entry, matrix=len(entry.shape) == 2)
+        elif entry and ("dense" in layouts or config.get("quantization_status") != "compressed"):
+            raise QuantplanError(
+                f"{source} holds {key} as floats that are rounded only when the model runs. "
+                "Save it again with save_compressed=True."
+            )
 
 
-def _packed_integers(packed: Packed, dtype: torch.dtype) -> Entry:
+def _packed_integers(packed: Packed, dtype: torch.dtype, declared: set[int]) -> Entry:
     packed.require(packed.shape("weight_shape") == (2,), "is not one matrix")
     rows, columns = packed.read("weight_shape").tolist()
-    widths = (b for b in range(1, 9) if packed.shape("weight_packed") == (rows, words(columns, b)))
-    bits = next(widths, 0)
-    packed.require(bits > 0, f"does not hold {rows} x {columns} codes of any width")
+    # Under 32 columns, several widths fill the same number of words.
+    shape = packed.shape("weight_packed")
+    widths = [bits for bits in declared or range(1, 9) if shape == (rows, words(columns, bits))]
+    packed.require(len(widths) == 1, f"does not hold {rows} x {columns} codes of one known width")
+    (bits,) = widths
 
     def decode() -> Tensor:
         codes = unpack_bits(packed.read("weight_packed"), bits, columns)
