@@ -75,6 +75,22 @@ def test_a_norm_with_a_reader_that_cannot_be_rescaled_is_skipped_and_reported(tm
     assert "post_attention_layernorm" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("family", "method", "unscaled"),
+    [
+        ("llama", "awq", set()),
+        ("mixtral", "awq", set()),
+        ("gpt2", "awq", {"mlp.c_proj"}),  # its GELU has no gate to carry a factor
+        ("gpt2", "tuned", {"mlp.c_proj"}),
+        ("gpt2", "gptq", set()),
+    ],
+)
+def test_a_module_that_no_fold_reaches_is_recorded(tmp_path, family, method, unscaled):
+    folder = save(tiny_model(family, num_hidden_layers=3), tmp_path / "model")
+    records = Job(folder, method).run(tmp_path, tiny_tokens(16)).values()
+    assert {r["path"] for r in records if r["fallback"] == "unscaled"} == unscaled
+
+
 def test_a_gain_of_zero_stays_zero(tmp_path):
     model, tokens = tiny_model(), tiny_tokens()
     model.model.layers[0].input_layernorm.weight[5] = 0

@@ -140,11 +140,11 @@ def _residuals(walk: Walk, targets: list[Target], trust_remote_code: bool) -> di
 
 
 def _check_fallbacks(records: list[Record]) -> None:
-    """A starved expert has a sound estimate; a failed solve, or one without inputs, does not."""
+    """A starved expert or an unscaled module is sound; a failed or inputless solve is not."""
     # No setting brings text to a layer that it never enters, such as mllama's cross-attention.
     entered = {r["layer"] for r in records if r["tokens"]}
     records = [r for r in records if r["layer"] in entered] or records
-    fell_back = (r for r in records if r["fallback"])
+    fell_back = (r for r in records if r["fallback"] not in (None, "unscaled"))
     failed = [r["name"] for r in fell_back if r["fallback"] != "starved" or r["expert"] is None]
     if len(failed) > max(2, FALLBACK_SHARE * len(records)):
         raise QuantplanError(

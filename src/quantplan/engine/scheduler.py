@@ -53,7 +53,7 @@ class Scheduler:
         streamed.fill(streamed.read(streamed.names(name, with_experts=prepares or refines)))
         # A view keeps the layer's inputs alive, so it is made only for as long as it is used.
         view = partial(self._view, name, targets, passes, weighed)
-        floats = self._prepare(view()) if prepares else {}
+        floats = self._prepare(view(), solver) if prepares else {}
         if not finished:
             if refines:
                 self._solve_and_refine(view(), solver)
@@ -145,13 +145,13 @@ class Scheduler:
         for crossed in passes:
             crossed.seen.clear()
 
-    def _prepare(self, layer: Layer) -> dict[str, Tensor]:
+    def _prepare(self, layer: Layer, solver: Solver) -> dict[str, Tensor]:
         """Let the method edit the layer; what it changes and is not quantized must be written."""
         streamed = self.walk.streamed
         coded = coded_sizes(self.walk.model, layer.targets)
         state = layer.module.state_dict(prefix=f"{layer.name}.")
         before = {name: t.clone() for name, t in state.items() if coded[name] < t.numel()}
-        self.method.prepare(layer)
+        solver.scaled = self.method.prepare(layer)
         floats: dict[str, Tensor] = {}
         for name, tensor in state.items():
             if name not in before or torch.equal(tensor, before[name]):

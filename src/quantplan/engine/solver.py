@@ -17,6 +17,7 @@ class Solver:
         self.method, self.ranks, self.sensitivities = method, ranks, sensitivities
         self.codes: dict[str, Codes] = {}  # solved, and not yet taken
         self.records: list[Record] = []
+        self.scaled: set[str] = set()  # the targets that the method's `prepare` reached
 
     def solve(
         self,
@@ -58,7 +59,8 @@ class Solver:
         self, target: Target, solution: Solution, index: int, rows: slice, tokens: int
     ) -> Record:
         error, energy = (t[index, rows].sum().item() for t in (solution.error, solution.energy))
-        fallback = solution.fallback[index]
+        unscaled = self.method.prepares and target.name not in self.scaled
+        fallback = solution.fallback[index] or ("unscaled" if unscaled else None)
         return {
             "name": target.name,
             "layer": target.layer,

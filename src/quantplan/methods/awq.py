@@ -27,8 +27,8 @@ class Awq(Method):
         super().__post_init__()
         self.require_between("exponents", 1, 100, int)
 
-    def prepare(self, layer: Layer) -> None:
-        rescale(layer, self._factors)
+    def prepare(self, layer: Layer) -> set[str]:
+        return rescale(layer, self._factors)
 
     def _factors(self, channels: Channels) -> Tensor:
         """The power of each channel's size under which rounding hurts the outputs least."""

@@ -58,8 +58,8 @@ class Method:
         """Quantize `weight`. `amax` [E] is the largest weight of a set sharing a global scale."""
         raise NotImplementedError
 
-    def prepare(self, layer: "Layer") -> None:
-        """Edit the layer's weights in place, keeping its function, before any is solved."""
+    def prepare(self, layer: "Layer") -> set[str]:
+        """Edit the layer in place, keeping its function. Names the targets whose inputs changed."""
         raise NotImplementedError
 
     def refine(self, layer: "Layer", codes: dict[str, Codes]) -> dict[str, Codes]:

@@ -29,21 +29,25 @@ class Channels(NamedTuple):
     scheme: Scheme
 
 
-def rescale(layer: Layer, choose: Callable[[Channels], Tensor]) -> None:
-    schemes = {layer.matrix(target).data_ptr(): target.scheme for target in layer.targets}
+def rescale(layer: Layer, choose: Callable[[Channels], Tensor]) -> set[str]:
+    """Returns the names of the targets whose input channels were rescaled."""
+    targets = {layer.matrix(target).data_ptr(): target for target in layer.targets}
     tokens = max(LEAST_TOKENS, TOKENS_PER_COLUMN * max(t.columns for t in layer.targets))
     chosen = []
+    reached: set[str] = set()
     for fold in find_folds(layer, tokens):
-        if quantized := [matrix for matrix in fold.readers if matrix.data_ptr() in schemes]:
+        if quantized := [matrix for matrix in fold.readers if matrix.data_ptr() in targets]:
+            readers = [targets[matrix.data_ptr()] for matrix in quantized]
+            reached.update(target.name for target in readers)
             with suppress(NonFinite):  # the solver will meet it too, and name the module
-                channels = _measure(fold, quantized, schemes[quantized[0].data_ptr()])
-                chosen.append((fold, choose(channels)))
+                chosen.append((fold, choose(_measure(fold, quantized, readers[0].scheme))))
     # Only now, since the inputs of one fold are computed from the weights of another.
     for fold, factors in chosen:
         factors = factors.nan_to_num(1.0).clamp(1 / WIDEST, WIDEST)
         fold.apply(factors)
         if fold.source in layer.sensitivities:
             layer.sensitivities[fold.source].rescale(factors)
+    return reached
 
 
 def _measure(fold: Fold, readers: list[Tensor], scheme: Scheme) -> Channels:

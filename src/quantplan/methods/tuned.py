@@ -37,8 +37,8 @@ class Tuned(Drift):
         self.require_between("steps", 0, 100_000, int)
         self.require_between("learning_rate", 0, 1)
 
-    def prepare(self, layer: Layer) -> None:
-        rescale(layer, self._balance)
+    def prepare(self, layer: Layer) -> set[str]:
+        return rescale(layer, self._balance)
 
     def together(self, scheme: Scheme) -> int:
         return scheme.group_size if 0 < scheme.group_size <= WIDEST_GROUP else 1

@@ -18,6 +18,7 @@ FALLBACKS = {
     "starved": "saw too few tokens for statistics of their own",
     "damping": "needed more damping than was set",
     "rounding": "could not be solved, and were plainly rounded",
+    "unscaled": "have inputs that cannot be rescaled exactly, and were solved without that step",
 }
 
 
