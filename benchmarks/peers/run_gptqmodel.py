@@ -2,7 +2,7 @@
 
 import os
 
-from job import read_job
+from job import fast_dtype, read_job
 
 os.environ.setdefault("GPTQMODEL_CPU_WORKERS", str(os.cpu_count()))
 
@@ -12,6 +12,6 @@ from gptqmodel.quantization.config import GPTAQConfig
 job = read_job()
 stronger = {"gptaq": GPTAQConfig(), "mse": 2.4} if job.variant == "gptaq-search" else {}
 config = QuantizeConfig(bits=job.bits, group_size=job.group_size, sym=True, **stronger)
-model = GPTQModel.load(job.source, config)
+model = GPTQModel.load(job.source, config, dtype=fast_dtype())
 model.quantize([{"input_ids": w, "attention_mask": [1] * len(w)} for w in job.windows])
 model.save(job.out)

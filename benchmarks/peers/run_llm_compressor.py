@@ -2,7 +2,7 @@
 
 import torch
 from datasets import Dataset
-from job import read_job
+from job import fast_dtype, read_job
 from llmcompressor import oneshot
 from llmcompressor.modifiers.gptq import GPTQModifier
 from llmcompressor.modifiers.quantization import QuantizationModifier
@@ -30,7 +30,7 @@ else:
 
 masks = [[1] * len(window) for window in job.windows]
 model = oneshot(
-    model=AutoModelForCausalLM.from_pretrained(job.source, dtype="auto"),
+    model=AutoModelForCausalLM.from_pretrained(job.source, dtype=fast_dtype()),
     processor=AutoTokenizer.from_pretrained(job.source),
     dataset=Dataset.from_dict({"input_ids": job.windows, "attention_mask": masks}),
     recipe=recipe,
