@@ -1,8 +1,6 @@
 """Quantize a checkpoint in one forward pass over the calibration tokens."""
 
-import ctypes
 import json
-import platform
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,6 +15,7 @@ from quantplan.engine.journal import Record, open_journal
 from quantplan.engine.ranks import Ranks, joined_ranks
 from quantplan.engine.scheduler import Scheduler, holder
 from quantplan.errors import QuantplanError, some
+from quantplan.heap import reuse_freed_memory
 from quantplan.methods.base import Method
 from quantplan.methods.rotated import RotatedModel
 from quantplan.model.loader import StreamedModel, compute_dtype
@@ -66,7 +65,7 @@ def quantize(
     `tokens` is [windows, length], and `budget` the bytes that waiting activations may take on the
     device. A second call with the same `scratch` goes on where the first was stopped.
     """
-    _reuse_freed_memory()
+    reuse_freed_memory()
     heads = [target for target in targets if target.layer is None]
     by_layer: dict[str, list[Target]] = defaultdict(list)
     for target in targets:
@@ -113,14 +112,6 @@ def quantize(
             if rotated:
                 (out / "config.json").write_text(json.dumps(rotated.config_changes()))
     return pa.Table.from_pylist([records[target.name] for target in targets], MODULES)
-
-
-def _reuse_freed_memory() -> None:
-    """glibc returns freed activations to the kernel, and paging them in again is slow."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, mallopt = -1, -3, ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 2**25)
-        mallopt(trim_threshold, 2**28)
 
 
 def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:

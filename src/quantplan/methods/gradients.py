@@ -17,14 +17,14 @@ class Gradients:
     def add(self, gradient: Tensor) -> None:
         """Count [T, N]."""
         gradient = gradient.nan_to_num(0, 0, 0)
-        outputs = gradient.shape[1]
-        size = next(n for n in range(PANEL, 0, -1) if outputs % n == 0)
         if not self._sizes:
+            outputs = gradient.shape[1]
+            size = next(n for n in range(PANEL, 0, -1) if outputs % n == 0)
             self._gram = torch.zeros(outputs // size, size, size, device=gradient.device)
         norms = gradient.norm(dim=1, dtype=torch.float32)
         self._sizes.append(norms)
         evened = (gradient * norms.clamp(min=1e-30).rsqrt()[:, None]).to(gradient.dtype)
-        for total, panel in zip(self._gram, evened.split(size, 1), strict=True):
+        for total, panel in zip(self._gram, evened.split(self._gram.shape[1], 1), strict=True):
             add_gram(total, panel)
 
     def result(self, windows: int, length: int) -> Sensitivity | None:

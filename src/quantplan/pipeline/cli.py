@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from quantplan.errors import QuantplanError
+from quantplan.heap import limit_pools
 from quantplan.pipeline import commands
 
 MODEL = "a Hub id or a folder"
@@ -109,12 +110,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def entry() -> None:
     """Run `main`, and leave without the seconds that taking torch and transformers apart costs."""
-    # Arrow's own allocator reserves 1 GiB at its first use, which counts against ulimit -d.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
-    # oneDNN and torch keep a kernel for each shape, and each expert has a token count of its own.
-    # A thousand such kernels pin so many holes in the heap that it grows with every layer.
-    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "16")
-    os.environ.setdefault("LRU_CACHE_CAPACITY", "16")
+    limit_pools()
     status = main()
     if sys.argv[1] == "run":
         sys.exit(status)  # Hydra's launchers stop their workers while Python shuts down
