@@ -78,3 +78,15 @@ def test_a_model_that_does_not_fit_stops_before_a_weight_is_read(tmp_path, monke
         QuantplanError, match=r"whole model in memory.*calibration\.source to a file"
     ):
         make_tokens(weights, Request("generated", 1, 8, 0), "calibration")
+
+
+@pytest.mark.parametrize("model_type", FAMILIES)
+def test_every_family_gives_windows_from_its_checkpoint(tmp_path, model_type):
+    weights = open_weights(tiny_checkpoint(tmp_path, model_type))
+    assert make_tokens(weights, Request("generated", 2, 8, 0), "calibration")[0].shape == (2, 8)
+
+
+def test_a_class_whose_generate_fails_is_pointed_to_a_file(tmp_path):
+    weights = open_weights(tiny_checkpoint(tmp_path, "cpmant"))
+    with pytest.raises(QuantplanError, match=r"failed to generate.*evaluation\.source to a file"):
+        make_tokens(weights, Request("generated", 2, 8, 0), "evaluation")

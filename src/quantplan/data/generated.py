@@ -49,7 +49,8 @@ def generate(
     steps = math.ceil((width - (parts - 1) * len(encoder.separator)) / parts)
     count = request.samples * parts
     draws = torch.rand(count, steps, generator=torch.Generator().manual_seed(seed))
-    passage_bytes = _cached_per_token(model.config.get_text_config()) * steps * dtype.itemsize
+    layers = model.config.get_text_config().per_layer_config
+    passage_bytes = sum(map(_cached_per_token, layers)) * steps * dtype.itemsize
     batch = min(MAX_BATCH, max(1, cache_bytes // passage_bytes))
     batches = draws.to(device).tensor_split(math.ceil(count / batch))
 
@@ -58,7 +59,14 @@ def generate(
     total = len(batches) * steps
     ticks = iter(track(range(total), f"Generating {role} text", total))
     next(ticks)
-    passages = torch.cat([sample(model, prompt, b, encoder.opening, ticks) for b in batches]).cpu()
+    try:
+        sampled = [sample(model, prompt, b, encoder.opening, ticks) for b in batches]
+    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+        cause = str(error).partition("\n")[0]
+        raise QuantplanError(
+            f"{type(model).__name__} failed to generate text ({cause}). {_other_sources(role)}"
+        ) from error
+    passages = torch.cat(sampled).cpu()
     ended = torch.cat([passages, torch.tensor(encoder.separator).expand(count, -1)], dim=1)
     return encoder.open_windows(ended.view(request.samples, -1)[:, :width]), count
 
@@ -117,11 +125,11 @@ class _ReservedLayer(DynamicLayer):
 
 
 def _cached_per_token(config: Any) -> int:
-    """The numbers that plain attention would keep; other kinds keep about as many or fewer."""
+    """What a layer of plain attention would keep; other kinds keep about as many or fewer."""
     heads = getattr(config, "num_attention_heads", None) or 1
     shared = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
-    return 2 * config.num_hidden_layers * shared * width
+    return 2 * shared * width
 
 
 def _require_memory(needed: int, device: torch.device, role: str) -> None:
