@@ -238,6 +238,8 @@ def test_one_stored_tensor_is_not_half_quantized(granite):
 
 def test_the_head_is_quantized_only_on_request_and_never_when_tied(llama, tmp_path):
     assert "lm_head" not in {t.name for t in llama.validate(rules=[{"match": "*", "bits": 8}])[0]}
+    skipping = [{"match": "lm_head", "skip": True}, {"match": "*", "bits": 8}]
+    assert "lm_head" not in {t.name for t in llama.validate(rules=skipping)[0]}
     head = llama.validate(rules=[{"match": "lm_head", "bits": 8}])[0][-1]
     assert (head.name, head.layer, head.scheme.bits) == ("lm_head", None, 8)
     tied = make_case(tmp_path, tie_word_embeddings=True)

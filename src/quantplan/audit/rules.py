@@ -79,7 +79,10 @@ def match_rules(
     """The modules that each rule matches. The head takes part once a rule singles it out."""
     matches = [_matching(rule["match"], candidates) for rule in request.rules]
     on_head = [bool(head and _matching(rule["match"], [head])) for rule in request.rules]
-    requested = any(hit and not names for hit, names in zip(on_head, matches, strict=True))
+    requested = any(
+        hit and not names and not rule.get("skip")
+        for rule, hit, names in zip(request.rules, on_head, matches, strict=True)
+    )
     for index, rule in enumerate(request.rules):
         if head and requested and on_head[index]:
             matches[index].append(head)
