@@ -50,6 +50,14 @@ def test_separators_and_title_rows(tmp_path, separator, title):
     assert read_rows(tmp_path / "a.csv") == ("text", ROWS)
 
 
+@pytest.mark.parametrize("header", ["id,type,body", ",type,body"])
+def test_a_row_that_holds_a_columns_name_is_not_the_header(tmp_path, header):
+    table = f"{header}\n1,code,a\n2,text,b\n3,code,c\n"
+    with pytest.raises(QuantplanError, match=r"no column .* 'type', 'body'"):
+        read(tmp_path, "a.csv", table)
+    assert read(tmp_path, "a.csv", f"A padded title,,\n{table}", "body") == ("body", list("abc"))
+
+
 def test_typed_csv_files(tmp_path):
     spaced = 'id, "text"\n1, "a, b"\n  \n2, c\n'
     assert read(tmp_path, "a.csv", spaced) == ("text", ["a, b", "", "c"])

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -97,15 +97,25 @@ def _jsonl(path: Path, column: str | None) -> Cells:
     return name or "", cells
 
 
+def _ends_in_header(lines: list[str], separator: str, column: str | None) -> bool:
+    """Whether the last line names the column, and is not a row of a table that began above it."""
+    rows = [next(csv.reader([line], delimiter=separator, skipinitialspace=True)) for line in lines]
+    begun = any(
+        len(row) == len(rows[-1]) and sum(map(bool, row)) > 1 and any(following)
+        for row, following in pairwise(rows)
+    )
+    return bool(_matches(rows[-1], column)) and not begun
+
+
 def _csv(path: Path, column: str | None) -> Cells:
     csv.field_size_limit(2**31 - 1)  # the default refuses a long document
     lines = io.StringIO(_text(path)).readlines()
     # The header is the first line that names the column, and shows which separator is in use.
     headers = (
         (above, separator)
-        for above, line in enumerate(islice(lines, TITLE_LINES))
+        for above in range(min(len(lines), TITLE_LINES))
         for separator in ",;\t|"
-        if _matches(next(csv.reader([line], delimiter=separator, skipinitialspace=True)), column)
+        if _ends_in_header(lines[: above + 1], separator, column)
     )
     above, separator = next(headers, (0, ","))
     first = lines[above] if lines else ""
