@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from tiny import tiny_model
 from transformers import AutoConfig
 
+from quantplan.audit.estimate import dry_run
 from quantplan.audit.owners import map_owners
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
@@ -89,3 +90,10 @@ def test_the_memory_figure_is_near_the_measured_peaks_of_smollm2(tmp_path):
     for streams, measured_mib in ((1, 1249), (2, 1753)):  # gptq and drift, on 64 x 512 tokens
         waiting = streams * 64 * 512 * estimate["activation_bytes_per_token"]
         assert 1 <= (estimate["memory_bytes"] + waiting) / 2**20 / measured_mib < 1.2
+
+
+@pytest.mark.parametrize("name", ["num_attention_heads", "n_head", "n_heads"])
+def test_heads_that_do_not_divide_are_found_under_each_name(tmp_path, name):
+    targets, coverage = make_case(tmp_path).validate(group_size=-1)
+    estimate = dry_run(coverage, targets, {}, "float32", {name: 6})
+    assert estimate["tensor_parallel"] == [1, 2]

@@ -7,6 +7,7 @@ from typing import Any
 
 from quantplan.audit.coverage import FLOATS, bytes_of
 from quantplan.audit.names import collapse, size
+from quantplan.model.sizes import QUERY_HEADS, first_size
 from quantplan.plan.definition import Config
 from quantplan.plan.module_plan import ModuleSpec
 from quantplan.targets import Target
@@ -67,9 +68,9 @@ def _obstacle(
     degree: int, targets: Sequence[Target], specs: Mapping[str, ModuleSpec], config: Config
 ) -> str | None:
     """Why vLLM could not split the model over `degree` GPUs."""
-    heads = config.get("num_attention_heads")
+    heads = first_size(config, QUERY_HEADS)
     kv_heads = config.get("num_key_value_heads")
-    if isinstance(heads, int) and heads % degree:
+    if heads and heads % degree:
         return f"{heads} attention heads do not divide"
     if isinstance(kv_heads, int) and kv_heads % degree and degree % kv_heads:
         return f"{kv_heads} key-value heads neither divide nor repeat evenly"

@@ -14,22 +14,14 @@ from transformers import PreTrainedConfig
 
 from quantplan.errors import QuantplanError
 from quantplan.model.shell import build_model
+from quantplan.model.sizes import HIDDEN, QUERY_HEADS, first_size
 
 VOCABULARY = 256
 HIDDEN_SIZE = 128
 MOST_PARAMETERS = 200_000_000
 
-HIDDEN = ("embed_dim", "hidden_size", "d_model", "n_embd", "emb_dim")
 HEADS = re.compile(r"(?!.*(ngram|mem)).*(_heads|n_head|heads_per_layer|query_groups)")
 SHARED_HEADS = re.compile(r".*(key_value_heads|kv_heads|kv_n_heads|key_heads|query_groups)")
-QUERY_HEADS = (
-    "num_attention_heads",
-    "decoder_attention_heads",
-    "attention_heads",
-    "n_head",
-    "n_heads",
-    "num_heads",
-)
 WIDTH = re.compile(
     r"(?!.*(head|rotary|rope)).*(hidden_size|intermediate|embedding_size|_dim$|_rank$|width$).*"
     r"|.*(latent|forward|output|input)_size|.*channels?|d_ff|dff|dim_ff|[nd]_inner"
@@ -100,19 +92,15 @@ def random_model(
     return model
 
 
-def twin_tokens(windows: int = 2, length: int = 32, seed: int = 0) -> Tensor:
+def twin_tokens(windows: int = 2, length: int = 32) -> Tensor:
     """[windows, length] ordinary tokens: the twin's special ones are the highest."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator().manual_seed(0)
     return torch.randint(2, VOCABULARY * 3 // 4, (windows, length), generator=generator)
-
-
-def _first(fields: dict[str, Any], names: tuple[str, ...]) -> Any:
-    return next((fields[name] for name in names if type(fields.get(name)) is int), None)
 
 
 def _attention(fields: dict[str, Any]) -> tuple[int, int]:
     """The fewest heads, and the hidden size, that keep a head as wide as it was."""
-    hidden, heads = _first(fields, HIDDEN), _first(fields, QUERY_HEADS)
+    hidden, heads = first_size(fields, HIDDEN), first_size(fields, QUERY_HEADS)
     if not hidden or not heads or hidden % heads:
         return 2, HIDDEN_SIZE
     size = hidden // heads
@@ -126,7 +114,7 @@ def _attention(fields: dict[str, Any]) -> tuple[int, int]:
 
 
 def _hidden_sizes(fields: dict[str, Any]) -> dict[int, int]:
-    hidden = _first(fields, HIDDEN)
+    hidden = first_size(fields, HIDDEN)
     return {hidden: _attention(fields)[1]} if hidden else {}
 
 
@@ -147,7 +135,7 @@ def _shrink(
         if not isinstance(name, str):
             continue
         if isinstance(value, dict):
-            whole = "model_type" in value and _first(value, HIDDEN + QUERY_HEADS)
+            whole = "model_type" in value and first_size(value, HIDDEN + QUERY_HEADS)
             is_tower = "model_type" in value and not re.match(
                 "text|llm|lang|decoder|attn|ffn", name
             )
@@ -183,7 +171,7 @@ def _small(
     one_for_each_key = HEADS.fullmatch(name) and value == old.get("num_key_value_heads")
     if SHARED_HEADS.fullmatch(name) or one_for_each_key:
         queries = old.get(name.replace("key_heads", "value_heads")) if "key_heads" in name else None
-        grouped = value < (queries or _first(old, QUERY_HEADS) or 0)
+        grouped = value < (queries or first_size(old, QUERY_HEADS) or 0)
         return min(value, max(heads // 2, 1) if grouped else heads)
     if HEADS.fullmatch(name):
         return min(value, heads)
