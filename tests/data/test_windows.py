@@ -42,10 +42,11 @@ def tokenizer(adds_bos=False, template=None):
 def test_a_stream_gives_its_first_consecutive_windows(weights, tmp_path):
     (tmp_path / "a.txt").write_text(" one\n\ntwo three four")
     request = Request(str(tmp_path / "a.txt"), 3, 5)
-    record = write_tokens(weights, request, "evaluation", tmp_path / "out")
+    write_tokens(weights, request, "evaluation", tmp_path / "out")
     assert decode(read_tokens(tmp_path / "out")) == [" one\n", "\ntwo ", "three"]
     assert read_tokens(tmp_path / "out").dtype == torch.int64
-    assert record == read_json(tmp_path / "out/record.json")
+    record = read_json(tmp_path / "out/record.json")
+    assert record == make_tokens(weights, request, "evaluation")[1]
     assert (record["source"], record["tokens"], record["bos"]) == ("a.txt", 15, False)
 
 

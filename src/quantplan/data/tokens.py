@@ -76,12 +76,11 @@ def write_tokens(
     out: Path,
     device: str | torch.device = "cpu",
     trust_remote_code: bool = False,
-) -> dict[str, Any]:
-    """Store what `make_tokens` gives in the folder `out`, and return the record."""
+) -> None:
+    """Store what `make_tokens` gives in the folder `out`."""
     windows, record = make_tokens(weights, request, role, device, trust_remote_code)
     write_table(out / TOKENS, pa.table({"ids": pa.array(windows.tolist(), pa.list_(pa.int32()))}))
     write_json(out / RECORD, record)
-    return record
 
 
 def read_tokens(folder: Path) -> Tensor:
