@@ -1,13 +1,18 @@
 """The commands that need no run of the pipeline."""
 
+import errno
 import gc
 import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from workspaces import REPOSITORY
+from huggingface_hub import file_download
+from mock_hub import hub  # noqa: F401
+from tiny import tiny_checkpoint
+from workspaces import REPOSITORY, hashes
 
 from quantplan.pipeline.cli import build_parser, main
 from quantplan.pipeline.devices import Gpu
@@ -117,6 +122,56 @@ def test_score_agrees_with_the_pipeline_and_a_source_scores_zero(quantplan, firs
     assert ours["kl"] == pytest.approx(workspace.report("metrics")["kl"], rel=1e-3)
     itself = json.loads(quantplan("score", llama, llama, *workspace.settings))
     assert (itself["kl"], itself["top1_agreement"]) == (0, 1)
+
+
+def test_score_refuses_a_checkpoint_of_another_vocabulary(quantplan, llama, tmp_path):
+    other = tiny_checkpoint(tmp_path / "other", vocab_size=320)
+    assert "one of 320" in quantplan("score", llama, other, status=2)
+
+
+def test_a_revision_counts_for_the_model_that_it_was_set_for(quantplan, hub, llama):  # noqa: F811
+    key = "model.layers.3.mlp.down_proj.weight"
+    four_layers = hub.publish("owner/tiny", llama)
+    hub.publish("owner/tiny", tiny_checkpoint(Path("newer"), num_hidden_layers=2))
+    assert "int4" in quantplan("explain", "owner/tiny", key, f"model.revision='{four_layers}'")
+    quantplan("init", ".")
+    quantplan("compose", "model.source=owner/tiny", f"model.revision='{four_layers}'")
+    assert "int4" in quantplan("explain", "owner/tiny", key)
+    assert key in quantplan("explain", "owner/tiny", key, "--revision", "main", status=2)
+    assert "int4" in quantplan("explain", llama, key)
+
+
+def test_a_full_hub_cache_is_not_blamed_on_the_workspace(quantplan, hub, llama, monkeypatch):  # noqa: F811
+    def fill_up(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    hub.publish("owner/tiny", llama)
+    monkeypatch.setattr(file_download, "http_get", fill_up)
+    assert "HF_HOME" in quantplan("plan", "owner/tiny", status=2)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["format.loader=vllm,vlm"], "no format"),
+        (["scheme=fp8", "scheme.bits=8,3"], "fp8 has 8"),
+        (["calibration.source=generated,absent.txt"], "no data file"),
+    ],
+)
+def test_a_sweep_with_one_impossible_point_starts_no_job(quantplan, overrides, message):
+    quantplan("init", ".")
+    assert message in quantplan("run", "--multirun", "model.source=.", *overrides, status=2)
+    assert not Path("multirun").exists()
+
+
+def test_a_job_does_not_take_over_another_workspace(quantplan, tmp_path, monkeypatch):
+    for name in ("ours", "theirs"):
+        quantplan("init", name)
+    (tmp_path / "theirs/definitions/mine.yaml").write_text("mine")
+    before = hashes(tmp_path / "theirs")
+    monkeypatch.chdir("ours/conf")
+    assert "would overwrite" in quantplan("run", "hydra.run.dir=../../theirs", status=1)
+    assert before.items() <= hashes(tmp_path / "theirs").items()
 
 
 def test_commands_refuse_the_wrong_folder_and_keep_what_is_there(quantplan, tmp_path):

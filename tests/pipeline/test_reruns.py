@@ -54,6 +54,11 @@ def test_a_second_run_does_nothing_and_the_checkpoint_can_be_saved(finished, lla
     assert "already exists" in finished.run("quantplan", "save", saved, fails=True).output
 
 
+def test_a_checkpoint_is_not_saved_as_that_of_a_new_definition(finished):
+    (finished.root / "definitions/mine.yaml").write_text("model_types: [llama]\nextends: llama\n")
+    assert "mine.yaml changed" in finished.run("quantplan", "save", "saved", fails=True).output
+
+
 def test_an_evaluation_setting_reruns_only_evaluation_and_the_limit_fails_last(finished, tmp_path):
     finished.compose("evaluation.samples=3", "evaluation.max_kl=1e-9")
     stale = finished.run("quantplan", "save", tmp_path / "saved", fails=True)
@@ -104,6 +109,7 @@ def test_a_model_is_known_by_its_content_and_not_its_place(finished, llama):
     shard = moved / "model.safetensors"
     content = shard.read_bytes()
     shard.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+    assert "copy changed" in finished.run("quantplan", "save", "saved", fails=True).output
     before = finished.report("pin")
     assert finished.repro("pin").stages == ["pin"]
     assert finished.report("pin") != before

@@ -74,11 +74,20 @@ def test_hostile_relative_names_stay_text_and_shared_text_is_flagged(finished, l
     overrides = (*finished.settings, f"model.source='{HOSTILE}'", *texts)
     result = finished.run("quantplan", "run", *overrides, cwd="below")
 
-    (job,) = below.glob("outputs/*")
+    (job,) = finished.root.glob("outputs/*")
     assert not list(finished.root.parent.rglob("pwned"))
     assert "<script>x" not in (job / "build/report.html").read_text()
     assert finished.report("metrics", job)["overlap"]["flagged"]
     assert "also calibration text" in result.output
+    assert "calibration" in finished.run("quantplan", "diff", ".", job, cwd="below").output
+
+    # The job's folder can be used again, but its checkpoint is not that of an edited text.
+    finished.run("quantplan", "run", *overrides, f"hydra.run.dir='{job}'", cwd="below")
+    (below / f"{HOSTILE}.txt").write_text("edited")
+    save = ("quantplan", "save", "--from", job, "saved")
+    assert ".txt changed after" in finished.run(*save, fails=True).output
+    (below / f"{HOSTILE}.txt").unlink()
+    finished.run(*save)
 
 
 def test_one_bad_value_stops_a_sweep_before_anything_is_written(finished):

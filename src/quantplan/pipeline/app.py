@@ -5,6 +5,8 @@ import os
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import chdir
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -18,11 +20,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from quantplan.audit.rules import SchemeRequest
+from quantplan.data.request import check_source
 from quantplan.errors import QuantplanError
+from quantplan.formats.limits import limits
 from quantplan.pipeline import paths
 from quantplan.pipeline.compose import hydra_session, resolve
 from quantplan.pipeline.jobs import run_job
 from quantplan.pipeline.review.sweep import Point, write_sweep
+from quantplan.pipeline.settings import Settings
 
 KILLED = "It was killed, perhaps at a limit on time or memory. Run the sweep again to go on."
 
@@ -37,10 +43,15 @@ def run_points(workspace: Path, overrides: Sequence[str], multirun: bool) -> int
         parsed = OverridesParser.create(hydra.config_loader).parse_overrides(list(overrides))
         swept = BasicSweeper.split_arguments(parsed, None)[0] if multirun else [list(overrides)]
         for point in swept:
-            resolve(compose("config", point), point, workspace, Path.cwd())
+            _check(resolve(compose("config", point), point, workspace, Path.cwd()))
         launch = hydra.multirun if multirun else hydra.run
+        task = partial(_task, workspace, Path.cwd(), Path(notes))
+        # Like any path, the jobs' folder starts from the workspace unless it was typed.
+        folder = "hydra.sweep.dir" if multirun else "hydra.run.dir"
+        typed = any(override.key_or_group == folder for override in parsed)
         try:
-            launch("config", partial(_task, workspace, Path.cwd(), Path(notes)), list(overrides))
+            with chdir(Path() if typed else workspace):
+                launch("config", task, list(overrides))
         except Exception:  # each launcher has an error of its own for a lost job
             if all(error != KILLED for _, _, error in _read_notes(Path(notes))):
                 raise
@@ -51,6 +62,14 @@ def run_points(workspace: Path, overrides: Sequence[str], multirun: bool) -> int
     else:
         print(f"This run is in {points[0][0]}")
     return sum(error is not None for _, _, error in points)
+
+
+def _check(settings: Settings) -> None:
+    """What the stages would refuse whatever the model, as far as it needs no torch."""
+    SchemeRequest(**asdict(settings.scheme))
+    limits(settings.format.name, settings.format.loader)
+    check_source(settings.calibration.source)
+    check_source(settings.evaluation.source)
 
 
 def _task(workspace: Path, typed_in: Path, notes: Path, config: DictConfig) -> None:

@@ -14,6 +14,8 @@ from dvc_data.hashfile.gc import gc
 from quantplan.errors import QuantplanError, some
 from quantplan.pipeline import paths
 from quantplan.pipeline.review.run import Run
+from quantplan.pipeline.settings import read_settings
+from quantplan.pipeline.stamps import edited_inputs
 
 
 @contextmanager
@@ -36,6 +38,11 @@ def save_checkpoint(workspace: Path, destination: Path) -> None:
             raise QuantplanError(
                 f"{workspace} has no finished checkpoint for its settings ({some(stale)} must "
                 "run). Run `dvc repro` there, or name a job's folder with --from."
+            )
+        if edited := edited_inputs(workspace, read_settings()):
+            raise QuantplanError(
+                f"{some(edited)} changed after the checkpoint was made. Run `dvc repro` in "
+                f"{workspace}, or undo the change."
             )
         Run(Path()).require_within_limit()
         destination.parent.mkdir(parents=True, exist_ok=True)

@@ -120,9 +120,11 @@ def entry() -> None:
 
 def _explain(error: Exception) -> str | None:
     """A message for what the user can mend. Anything else is a bug, and keeps its traceback."""
+    if isinstance(error, QuantplanError):
+        return str(error)
     # safetensors and torch report a full disk under their own types.
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
         return "The disk is full. Free some space (see `quantplan clean`) and run again to go on."
     if type(error).__name__ == "OutOfMemoryError":
         return "The device is out of memory. Lower engine.activation_gib or engine.batch_tokens."
-    return str(error) if isinstance(error, QuantplanError | OSError) else None
+    return str(error) if isinstance(error, OSError) else None

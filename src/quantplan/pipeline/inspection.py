@@ -8,22 +8,36 @@ from typing import Any
 from quantplan.audit.explain import explain
 from quantplan.audit.owners import find_owners
 from quantplan.audit.rules import SchemeRequest
-from quantplan.checkpoint.weights import open_weights, require_decodable
+from quantplan.checkpoint.weights import Weights, open_weights, require_decodable
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
+from quantplan.errors import QuantplanError
 from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
 from quantplan.formats.limits import limits
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline.compose import current_settings
 from quantplan.pipeline.devices import choose_device
+from quantplan.pipeline.settings import Model
 from quantplan.pipeline.workspace import own_definitions
 from quantplan.plan.registry import load_definitions
 
 
+def _open(model: str, revision: str | None, settings: Model, overrides: list[str]) -> Weights:
+    """`model.revision` counts if it was typed, or if the settings are about this model."""
+    typed = any(override.startswith("model.revision=") for override in overrides)
+    wanted = settings.revision if typed or model == settings.source else None
+    return open_weights(model, revision or wanted or settings.pins.get(model))
+
+
+def _vocabulary(weights: Weights) -> int | None:
+    config = weights.checkpoint.config
+    return (config.get("text_config") or config).get("vocab_size")
+
+
 def explain_key(model: str, revision: str | None, key: str, overrides: list[str]) -> str:
     settings = current_settings(overrides)
-    weights = open_weights(model, revision or settings.model.pins.get(model))
+    weights = _open(model, revision, settings.model, overrides)
     config = weights.checkpoint.config
     definition = load_definitions(own_definitions()).for_config(config)
     return explain(
@@ -44,9 +58,15 @@ def score_checkpoint(
     settings = current_settings(overrides)
     data, trust = settings.evaluation, settings.model.trust_remote_code
     device, budget = choose_device(settings.device)["device"], settings.engine.budget
-    source = open_weights(model, revision or settings.model.pins.get(model))
+    source = _open(model, revision, settings.model, overrides)
     require_decodable(source)
     quantized = open_quantized(checkpoint)
+    sizes = _vocabulary(source), _vocabulary(quantized)
+    if all(sizes) and sizes[0] != sizes[1]:
+        raise QuantplanError(
+            f"{model} has a vocabulary of {sizes[0]} and {checkpoint} one of {sizes[1]}. "
+            "Name the model that the checkpoint was made from."
+        )
     request = Request(data.source, data.samples, data.length, data.seed, data.column)
     tokens, record = make_tokens(source, request, "evaluation", device, trust)
     with TemporaryDirectory() as folder:

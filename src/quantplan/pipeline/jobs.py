@@ -14,22 +14,27 @@ from pathlib import Path
 from dvc.config import Config
 from filelock import FileLock, Timeout
 
-from quantplan.errors import QuantplanError
+from quantplan.errors import QuantplanError, some
 from quantplan.pipeline import paths
 from quantplan.pipeline.compose import params_of, write_params
 from quantplan.pipeline.devices import Gpu, gpus
 from quantplan.pipeline.hashes import hash_value
-from quantplan.pipeline.settings import Settings
+from quantplan.pipeline.settings import PARAMS, Settings
 
 # The lock file and the pin keep a floating revision where the workspace has it. Other reports
 # stay behind, so that a failed job never shows the workspace's results as its own.
 INHERITED = (Path("dvc.yaml"), Path("dvc.lock"), paths.PIN)
+WRITTEN = (".dvc", PARAMS, *INHERITED, paths.DEFINITIONS, paths.REPORTS, paths.BUILD)
+MARK = Path(".quantplan-job")
 
 
 def run_job(workspace: Path, job: Path, settings: Settings, label: str = "") -> None:
     """Reproduce `settings` in `job`, with its output on the console and in its log."""
     if workspace.resolve().is_relative_to(job.resolve()):
         raise QuantplanError(f"A job cannot use {job}, which holds the workspace. Name another.")
+    taken = [str(name) for name in WRITTEN if (job / name).exists()]
+    if taken and not (job / MARK).exists():
+        raise QuantplanError(f"A job would overwrite {some(taken)} in {job}. Name a new folder.")
     locks = workspace / paths.SCRATCH / "locks"
     locks.mkdir(parents=True, exist_ok=True)
     values = asdict(settings)
@@ -51,7 +56,9 @@ def run_job(workspace: Path, job: Path, settings: Settings, label: str = "") -> 
 
 
 def prepare_job(workspace: Path, job: Path, settings: Settings) -> None:
-    (job / ".dvc").mkdir(parents=True, exist_ok=True)
+    job.mkdir(parents=True, exist_ok=True)
+    (job / MARK).touch()
+    (job / ".dvc").mkdir(exist_ok=True)
     cache = Config(str(workspace / ".dvc"))["cache"]
     with Config.init(str(job / ".dvc")).edit("repo") as config:
         config["core"] = {"no_scm": True, "analytics": False, "check_update": False}

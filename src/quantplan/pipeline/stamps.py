@@ -8,10 +8,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from quantplan.artifacts import read_json
 from quantplan.checkpoint.digests import digest
 from quantplan.checkpoint.pin import pin
 from quantplan.data.request import check_source
+from quantplan.pipeline import paths
 from quantplan.pipeline.hashes import files_in, hash_path, versions
+from quantplan.pipeline.settings import Settings
 from quantplan.project import project_root
 
 PACKAGE = Path(__file__).resolve().parents[1]
@@ -73,12 +76,13 @@ def code_stamp(script: Path) -> dict[str, Any]:
 _hash_unit = cache(hash_path)
 
 
+def _definitions(folder: Path) -> dict[str, str]:
+    return {path.name: hash_path(path) for path in folder.glob("*.y*ml")}
+
+
 def definitions_stamp(own: Path) -> dict[str, Any]:
     """The packaged definitions, and those of the workspace that differ from them."""
-    packaged, added = (
-        {path.name: hash_path(path) for path in folder.glob("*.y*ml")}
-        for folder in (project_root() / "definitions", own)
-    )
+    packaged, added = _definitions(project_root() / "definitions"), _definitions(own)
     return {"packaged": packaged, "own": dict(added.items() - packaged.items())}
 
 
@@ -93,3 +97,21 @@ def data_stamp(source: str) -> dict[str, Any]:
     """A file's name and content, but not its place."""
     path = check_source(source)
     return {"source": path.name, "hash": digest(path)} if path else {"source": source}
+
+
+def edited_inputs(workspace: Path, settings: Settings) -> list[str]:
+    """The user's files that differ from their stamps. A source that is gone does not count."""
+
+    def stored(name: str) -> dict[str, Any]:
+        return read_json(workspace / paths.STAMPS / f"{name}.json")
+
+    edited = []
+    for name in ("model", "calibration", "evaluation"):
+        source = getattr(settings, name).locate(workspace)
+        if Path(source).exists():
+            stamp = model_stamp(source, None) if name == "model" else data_stamp(source)
+            edited += [source] * (stamp != stored(name))
+    then, now = stored("definitions"), _definitions(workspace / paths.DEFINITIONS)
+    changed = dict(now.items() - (then["packaged"] | then["own"]).items())
+    names = changed.keys() | (then["own"].keys() - now.keys())
+    return edited + [str(paths.DEFINITIONS / name) for name in sorted(names)]

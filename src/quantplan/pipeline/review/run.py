@@ -22,8 +22,9 @@ class Run:
     @classmethod
     def find(cls, name: str, workspace: Path) -> "Run":
         """A job or workspace folder, or else a revision of the workspace's repository."""
-        if Path(name, PARAMS).is_file():
-            return cls(Path(name))
+        folder = workspace if name == "." else Path(name)
+        if (folder / PARAMS).is_file():
+            return cls(folder)
         commit = _git(workspace, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         if commit is None:
             raise QuantplanError(
