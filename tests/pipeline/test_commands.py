@@ -170,7 +170,8 @@ def test_a_job_does_not_take_over_another_workspace(quantplan, tmp_path, monkeyp
     (tmp_path / "theirs/definitions/mine.yaml").write_text("mine")
     before = hashes(tmp_path / "theirs")
     monkeypatch.chdir("ours/conf")
-    assert "would overwrite" in quantplan("run", "hydra.run.dir=../../theirs", status=1)
+    error = quantplan("run", "model.source=.", "hydra.run.dir=../../theirs", status=1)
+    assert "would overwrite" in error
     assert before.items() <= hashes(tmp_path / "theirs").items()
 
 
