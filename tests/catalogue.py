@@ -47,7 +47,7 @@ on the CPU, on the real transformers class with random weights and shrunken widt
 - **quantize** ({quantize}): every key of a saved checkpoint is covered, and every declaration is
   needed. Roles agree with behaviour, and shared inputs are proved. The engine is exact with nothing
   quantized. After `drift` at 8 bits and an export in compressed-tensors format, quantplan's own
-  reader gives the logits of the dequantized model.
+  reader gives the logits of the dequantized model. Evaluation gives the KL of the real logits.
 - **stock reload** ({stock}): stock transformers loads that export, with no missing key and the same
   logits.
 

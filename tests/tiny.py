@@ -14,7 +14,7 @@ from quantplan.model.shell import build_model
 from quantplan.model.twin import random_model, twin_config
 
 TEXT_CONFIGS = ("text_config", "language_config", "decoder")
-DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks")
 LLAMA = {
     "num_hidden_layers": 2,
     "hidden_size": 64,

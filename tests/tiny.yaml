@@ -55,7 +55,8 @@ nemotron_h_omni:
 qwen2_moe: &qwen_moe {mlp_only_layers: [0]}
 qwen3_moe: [{}, *qwen_moe]
 qwen3_next: {mlp_only_layers: [0], full_attention_interval: 2}
-qwen3_omni_moe_thinker: {text_config: *qwen_moe}
+qwen3_omni_moe_thinker: {text_config: *qwen_moe, vision_start_token_id: 151652}
+qwen2_5_omni_thinker: {vision_start_token_id: 151652}
 qwen3_vl_moe: {text_config: *qwen_moe}
 
 # Layers of several kinds.

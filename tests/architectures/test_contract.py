@@ -2,10 +2,17 @@
 
 import contract
 import pytest
-from behaviour import check_order, check_roles
+import torch
+from behaviour import check_order, check_roles, run
 from catalogue import PROVEN, REGISTRY, SHIPPED, family, level
-from tiny import tiny_model, variants
+from tiny import save, tiny_model, tiny_tokens, variants
+from torch.distributions import Categorical, kl_divergence
 
+from quantplan.checkpoint.weights import open_weights
+from quantplan.data.request import Request
+from quantplan.data.tokens import make_tokens
+from quantplan.evaluation.metrics import evaluate
+from quantplan.evaluation.reference import write_reference
 from quantplan.methods import two_sided
 from quantplan.methods.registry import METHODS
 from quantplan.plan import edits
@@ -58,6 +65,19 @@ def test_rescaling_and_gradients_work_on_every_type(tmp_path, monkeypatch, model
     subject = contract.Subject(model, tmp_path, REGISTRY.for_config(model.config.to_dict()))
     subject.layout = None  # the stock loader is test_contract's business
     contract.check_round_trip(subject, "tuned")
+
+
+@pytest.mark.parametrize("model_type", slow_unless(HARD + OTHERS, PROVEN))
+def test_generated_text_and_scores_work_on_every_type(tmp_path, model_type):
+    models = [tiny_model(model_type, seed=seed) for seed in (0, 1)]
+    source, other = (open_weights(save(m, tmp_path / str(n))) for n, m in enumerate(models))
+    tokens = tiny_tokens(2, 16)
+    if model_type != "blenderbot":  # test_generated.py shows that its stock `generate` fails
+        tokens, _ = make_tokens(source, Request("generated", 2, 16, 0), "evaluation")
+    write_reference(source, tokens, tmp_path / "reference")
+    _, kl = evaluate(source, other, tmp_path / "reference", tokens)
+    p, q = (Categorical(logits=run(model, tokens).double()) for model in models)
+    torch.testing.assert_close(kl.double(), kl_divergence(p, q), atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(

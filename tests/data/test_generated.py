@@ -80,13 +80,16 @@ def test_a_model_that_does_not_fit_stops_before_a_weight_is_read(tmp_path, monke
         make_tokens(weights, Request("generated", 1, 8, 0), "calibration")
 
 
-@pytest.mark.parametrize("model_type", FAMILIES)
-def test_every_family_gives_windows_from_its_checkpoint(tmp_path, model_type):
-    weights = open_weights(tiny_checkpoint(tmp_path, model_type))
-    assert make_tokens(weights, Request("generated", 2, 8, 0), "calibration")[0].shape == (2, 8)
+def test_the_cache_has_room_for_a_prefix_that_the_model_adds():
+    model, prompt = tiny_model("cpmant"), torch.tensor([5])
+    stock = model.generate(prompt[None], max_new_tokens=2, return_dict_in_generate=True)
+    assert stock.cache.get_seq_length() > 6
+    assert generated.sample(model, prompt, torch.full((2, 5), 0.5), [], iter(())).shape == (2, 5)
 
 
 def test_a_class_whose_generate_fails_is_pointed_to_a_file(tmp_path):
-    weights = open_weights(tiny_checkpoint(tmp_path, "cpmant"))
+    with pytest.raises(IndexError):
+        tiny_model("blenderbot").generate(torch.tensor([[5]]), max_new_tokens=2)
+    weights = open_weights(tiny_checkpoint(tmp_path, "blenderbot"))
     with pytest.raises(QuantplanError, match=r"failed to generate.*evaluation\.source to a file"):
         make_tokens(weights, Request("generated", 2, 8, 0), "evaluation")

@@ -61,7 +61,7 @@ def generate(
     next(ticks)
     try:
         sampled = [sample(model, prompt, b, encoder.opening, ticks) for b in batches]
-    except (RuntimeError, TypeError, ValueError, AttributeError, IndexError) as error:
+    except (RuntimeError, TypeError, ValueError, AttributeError, LookupError) as error:
         cause = str(error).partition("\n")[0]
         raise QuantplanError(
             f"{type(model).__name__} failed to generate text ({cause}). {_other_sources(role)}"
@@ -95,7 +95,7 @@ def sample(
         layers = getattr(output.get("cache"), "layers", [])
         for index, layer in enumerate(layers):
             if type(layer) is DynamicLayer and layer.get_seq_length():
-                layers[index] = _ReservedLayer(layer, len(prompt) + draws.shape[1])
+                layers[index] = _ReservedLayer(layer, draws.shape[1])
 
     # The checkpoint's own settings would stop at an end token, or penalize repetition.
     model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False)
@@ -108,11 +108,10 @@ def sample(
 class _ReservedLayer(DynamicLayer):
     """A layer's keys and values [B, heads, T, D], growing inside room that is set aside once."""
 
-    def __init__(self, layer: DynamicLayer, length: int) -> None:
+    def __init__(self, layer: DynamicLayer, steps: int) -> None:
         self.__dict__ = vars(layer).copy()
         self.room = [
-            nn.functional.pad(held, (0, 0, 0, length - held.shape[-2]))
-            for held in (layer.keys, layer.values)
+            nn.functional.pad(held, (0, 0, 0, steps)) for held in (layer.keys, layer.values)
         ]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
