@@ -25,8 +25,6 @@ stages:
     cmd: quantplan stage plan
     params:
       - method
-      - engine.ranks
-      - engine.nodes
     deps:
       - build/stamps/plan.json
       - build/stamps/definitions.json

@@ -12,5 +12,4 @@ def main(settings: Settings) -> None:
     config = pinned_checkpoint(settings.model).config
     definition = load_definitions(paths.DEFINITIONS).for_config(config)
     method = make_method(**settings.method)
-    method.require_ranks(settings.engine.processes)
     write_json(paths.PLAN, definition.effective(method.name).to_dict())

@@ -8,7 +8,6 @@ import socket
 from quantizing import Job
 
 from quantplan.engine import journal
-from quantplan.engine.solver import Solver
 
 
 def exit_codes(*calls):
@@ -40,19 +39,15 @@ def killed_after_two_layers(folder, method, work):
     Job(folder, method).run(work)
 
 
-def two_ranks(folder, method, work, tokens, doomed=None):
-    """Exit codes of two gloo ranks on loopback."""
+def two_ranks(function, *arguments):
+    """Exit codes of two gloo ranks on loopback, each of which calls the function."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    return exit_codes(
-        *((_rank, i, port, folder, method, work, tokens, i == doomed) for i in (0, 1))
-    )
+    return exit_codes(*((_rank, index, port, function, *arguments) for index in (0, 1)))
 
 
-def _rank(index, port, folder, method, work, tokens, doomed):
+def _rank(index, port, function, *arguments):
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
     os.environ.update(TORCHELASTIC_RUN_ID="test", GLOO_SOCKET_IFNAME="lo")
-    if doomed:
-        Solver.solve = die
-    Job(folder, method).run(work, tokens)
+    function(*arguments)

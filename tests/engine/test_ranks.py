@@ -1,31 +1,81 @@
 import signal
 
 import pytest
+import torch
+from architectures.test_contract import HARD
+from engine.rank_work import run, run_in_narrow_panels, run_until_layer, train_a_share
+from methods.test_backward import assert_describes, whole_model
 from processes import two_ranks
-from quantizing import Job, kl_from_source
-from tiny import tiny_checkpoint, tiny_tokens
+from quantizing import dequantized, file_bytes, kl_from_source
+from tiny import tiny_checkpoint, tiny_model, tiny_tokens
 
-from quantplan.errors import QuantplanError
+from quantplan.engine.backward import read_sensitivities
+from quantplan.engine.ranks import Ranks
+from quantplan.methods import gradients
 from quantplan.methods.registry import make_method
 
 
-@pytest.mark.parametrize(("model_type", "method"), [("llama", "gptq"), ("mixtral", "drift")])
+@pytest.mark.parametrize(
+    ("model_type", "method"),
+    [("llama", "gptq"), ("mixtral", "drift"), ("mixtral", "awq"), ("llama", "tuned")],
+)
 def test_two_ranks_are_as_faithful_as_one(tmp_path, model_type, method):
     folder, tokens = tiny_checkpoint(tmp_path / "model", model_type), tiny_tokens(32)
-    assert two_ranks(folder, method, tmp_path / "two", tokens) == [0, 0]
-    one = Job(folder, method).run(tmp_path / "one", tokens)
-    two = Job(folder, method).run(tmp_path / "two", tokens)  # finished: this reads its records
+    assert two_ranks(run, folder, method, tmp_path / "two", tokens) == [0, 0]
+    one = run(folder, method, tmp_path / "one", tokens)
+    two = run(folder, method, tmp_path / "two", tokens)  # finished: this reads its records
     assert sum(r["tokens"] for r in two.values()) == sum(r["tokens"] for r in one.values())
+    assert [r["fallback"] for r in two.values()] == [r["fallback"] for r in one.values()]
     kl = {name: kl_from_source(model_type, tmp_path / name / "codes") for name in ("one", "two")}
-    assert kl["two"] == pytest.approx(kl["one"], rel=0.05)
+    # Under `tuned`, other batches mean other random draws, which move so small a model's KL more.
+    least = 0.8 if method == "tuned" else 0.95
+    assert least < kl["two"] / kl["one"] < 1.05
 
 
-def test_a_dead_rank_ends_the_run(tmp_path):
-    folder = tiny_checkpoint(tmp_path / "model")
-    assert two_ranks(folder, "gptq", tmp_path, tiny_tokens(), doomed=1) == [1, -signal.SIGKILL]
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", HARD)
+def test_two_ranks_stay_in_step_in_every_family(tmp_path, model_type):
+    """`tuned` meets the other rank at every point where any method does. The shares are uneven."""
+    job = (tiny_checkpoint(tmp_path / "model", model_type), make_method("tuned", steps=2))
+    assert two_ranks(run, *job, tmp_path / "two", tiny_tokens(9)) == [0, 0]
+    one, two = (run(*job, tmp_path / name, tiny_tokens(9)) for name in ("one", "two"))
+    errors = [sum(r["error"] for r in records.values()) for records in (one, two)]
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)
+
+
+def test_the_walk_back_counts_the_windows_of_both_ranks(tmp_path):
+    folder, tokens = tiny_checkpoint(tmp_path / "model"), tiny_tokens(5)
+    assert two_ranks(run, folder, make_method("tuned", steps=0), tmp_path, tokens) == [0, 0]
+    found = read_sensitivities(tmp_path / "scratch/sensitivities", "model.layers.0", "cpu", Ranks())
+    assert len(found) == 8
+    for name, g in whole_model(tiny_model(), tokens, list(found)).items():
+        assert_describes(found[name], g)
+
+
+def test_rows_shared_out_by_panel_get_the_codes_of_one_rank(tmp_path, monkeypatch):
+    """Each window comes twice, so the first rank balances the channels as a single one does."""
+    job = (tiny_checkpoint(tmp_path / "model"), make_method("tuned", steps=0))
+    tokens = tiny_tokens(8).repeat_interleave(2, 0)
+    assert two_ranks(run_in_narrow_panels, *job, tmp_path / "two", tokens) == [0, 0]
+    monkeypatch.setattr(gradients, "PANEL", 32)
+    run(*job, tmp_path / "one", tokens)
+    one, two = (dequantized(tmp_path / name / "codes") for name in ("one", "two"))
+    # Two panels, and one. In later modules, a single rounding that falls the other way changes all.
+    for name in ("model.layers.0.self_attn.q_proj", "model.layers.0.self_attn.v_proj"):
+        assert one[name].isclose(two[name], rtol=1e-3).float().mean() > 0.95, name
+
+
+def test_ranks_train_the_same_scales_from_different_batches(tmp_path):
+    assert two_ranks(train_a_share, tmp_path) == [0, 0]
+    first, second = (torch.load(tmp_path / f"{index}.pt") for index in (0, 1))
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("method", ["gptq", "tuned"])
+def test_a_dead_rank_ends_the_run_and_the_next_resumes(tmp_path, method):
+    job, tokens = (tiny_checkpoint(tmp_path / "model"), method), tiny_tokens(6)
+    assert two_ranks(run_until_layer, 1, *job, tmp_path, tokens) == [1, -signal.SIGKILL]
     assert not (tmp_path / "codes").exists()
-
-
-def test_methods_that_work_on_whole_layers_refuse_ranks():
-    with pytest.raises(QuantplanError, match=r"awq .* engine\.ranks"):
-        make_method("awq").require_ranks(2)
+    assert two_ranks(run_until_layer, 0, *job, tmp_path, tokens) == [0, 0]
+    assert two_ranks(run, *job, tmp_path / "whole", tokens) == [0, 0]
+    assert file_bytes(tmp_path / "codes") == file_bytes(tmp_path / "whole/codes")

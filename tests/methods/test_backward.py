@@ -8,6 +8,7 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
 from quantplan.engine import backward
 from quantplan.engine.backward import read_sensitivities, surprise
+from quantplan.engine.ranks import Ranks
 from quantplan.methods import gradients
 from quantplan.methods.registry import make_method
 from quantplan.methods.scaling import rescale
@@ -48,7 +49,7 @@ def test_sensitivities_are_those_of_the_whole_model(tmp_path, monkeypatch, model
     dense = {t.name: t.name.removesuffix(f".{t.path}") for t in job.targets if t.expert is None}
     dense |= {layer: layer for layer in dense.values()}
     for name, g in whole_model(model, tokens, list(dense)).items():
-        found = read_sensitivities(tmp_path / "scratch/sensitivities", dense[name], "cpu")
+        found = read_sensitivities(tmp_path / "scratch/sensitivities", dense[name], "cpu", Ranks())
         assert_describes(found[name], g)
 
 

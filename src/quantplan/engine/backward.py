@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from quantplan.engine.ranks import Ranks, unshared
 from quantplan.methods.gradients import Gradients
 from quantplan.progress import track
 from quantplan.stream.layer import copied, hidden_of
@@ -28,24 +29,31 @@ MOST_TOKENS = 32768
 """Every layer's input is held for these tokens, within the budget or else on disk."""
 
 
-def read_sensitivities(folder: Path, layer: str, device: torch.device) -> dict[str, Sensitivity]:
+def read_sensitivities(
+    folder: Path, layer: str, device: torch.device, ranks: Ranks
+) -> dict[str, Sensitivity]:
     """By name: those of the layer's dense targets, and of the layer's own output."""
     path = folder / f"{layer}.safetensors"
     tensors = load_file(path, str(device)) if path.exists() else {}
-    names = {key.rpartition(":")[0] for key in tensors}
     return {
-        n: Sensitivity(*(tensors[f"{n}:{part}"] for part in Sensitivity._fields)) for n in names
+        name: Sensitivity(tensors[f"{name}:curvature"], ranks.share(tensors[f"{name}:tokens"]))
+        for name in sorted({key.rpartition(":")[0] for key in tensors})
     }
 
 
 def write_sensitivities(
-    walk: Walk, batches: Sequence[Tensor], targets: Mapping[str, list[Target]], folder: Path
+    walk: Walk,
+    batches: Sequence[Tensor],
+    targets: Mapping[str, list[Target]],
+    folder: Path,
+    ranks: Ranks,
 ) -> None:
-    """`folder` appears only when it is complete."""
-    batches = batches[: max(1, MOST_TOKENS // batches[0].numel())]
-    draft = folder.with_suffix(".draft")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
+    """`folder` appears only when it is complete. The first rank writes it, for all."""
+    batches = batches[: max(1, MOST_TOKENS // (ranks.count * batches[0].numel()))]
+    draft, writes = folder.with_suffix(".draft"), ranks.index == 0
+    if writes:
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
     entries, streamed = _entries(walk, batches), walk.streamed
     upstream: list[Tensor | None] = [None] * len(batches)
     for layer in track(list(reversed(entries)), "Walking back", len(entries)):
@@ -57,13 +65,26 @@ def write_sensitivities(
             walk.drop(held)
         streamed.free(streamed.names(layer))
         tensors = {
-            f"{name}:{part}": tensor.cpu()
-            for name, total in sums.items()
-            if (found := total.result(sum(map(len, batches)), batches[0].shape[1]))
+            f"{name}:{part}": tensor
+            for name in (*dense, layer)
+            if (found := _pooled(sums[name], batches, ranks))
             for part, tensor in found._asdict().items()
         }
-        save_file(tensors, draft / f"{layer}.safetensors")
-    draft.rename(folder)
+        if writes:
+            save_file(tensors, draft / f"{layer}.safetensors")
+    if writes:
+        draft.rename(folder)
+    ranks.gather(None)
+
+
+def _pooled(total: Gradients, batches: Sequence[Tensor], ranks: Ranks) -> Sensitivity | None:
+    """Over all ranks. None unless every token gave one gradient, and not all of them zero."""
+    gathered = ranks.gather(total.sizes(sum(map(len, batches)), batches[0].shape[1]))
+    shares = [sizes for sizes in gathered if sizes is not None]
+    if len(shares) < ranks.count or not any(sizes.any() for sizes in shares):
+        return None
+    ranks.sum(total.gram)
+    return total.result(unshared(shares))
 
 
 def _entries(walk: Walk, batches: Sequence[Tensor]) -> dict[str, list[Pass]]:

@@ -93,7 +93,7 @@ def quantize(
         with walk.running():
             left = [name for name in (*by_layer, *(t.name for t in heads)) if not journal.has(name)]
             if method.weighs and left and not weighed.exists():
-                write_sensitivities(walk, batches, by_layer, weighed)
+                write_sensitivities(walk, batches, by_layer, weighed, ranks)
             passes = walk.start(batches) if method.calibrated and left else []
             if passes and method.follows_original:
                 passes += walk.start(batches, original=True)
@@ -115,14 +115,13 @@ def quantize(
 
 
 def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:
-    method.require_ranks(ranks.count)
     if len(tokens) < ranks.count:
         raise QuantplanError(
             f"{ranks.count} ranks cannot share {len(tokens)} windows. Raise calibration.samples."
         )
     if method.refines:  # it takes a step for each batch, and holds some batches out
-        batch_tokens = min(batch_tokens, tokens.numel() // 16)
-    return batched(tokens[ranks.index :: ranks.count], batch_tokens)
+        batch_tokens = min(batch_tokens, tokens.numel() // (16 * ranks.count))
+    return batched(ranks.share(tokens), batch_tokens)
 
 
 def _residuals(walk: Walk, targets: list[Target], trust_remote_code: bool) -> dict[str, Residual]:

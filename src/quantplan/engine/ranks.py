@@ -40,12 +40,27 @@ class Ranks:
         """Of all ranks' vectors together; NaN if there are none."""
         return torch.cat(self.gather(torch.cat([torch.empty(0), *values]))).median()
 
+    def share(self, windows: Tensor) -> Tensor:
+        """This rank's rows of [windows, length]."""
+        return windows[self.index :: self.count].contiguous()
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Add the other ranks' tensors to this one, in place."""
+        if self.count > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def follow_first(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite each tensor with the first rank's."""
+        for tensor in tensors if self.count > 1 else ():
+            dist.broadcast(dense := tensor.contiguous(), 0)
+            tensor.copy_(dense)
+
     def reduce(self, statistics: Statistics) -> Statistics:
         """Make each rank's statistics those of all batches."""
-        if self.count > 1:
-            statistics.tokens = [sum(n) for n in zip(*self.gather(statistics.tokens), strict=True)]
-            for total in statistics.sums():
-                dist.all_reduce(total)
+        statistics.tokens = [sum(n) for n in zip(*self.gather(statistics.tokens), strict=True)]
+        for total in statistics.sums():
+            self.sum(total)
         return statistics
 
     def solve(
@@ -57,15 +72,27 @@ class Ranks:
         amax: Tensor,
     ) -> Solution:
         """Share out a stack [E, N, K]: its matrices if there are enough, or else its rows."""
-        axis = 0 if len(weight) >= self.count else 1
-        size = weight.shape[axis]
-        if self.count == 1 or size < self.count:
+        if self.count == 1:
             return method.solve(weight, statistics, scheme, amax)
-        mine = slice(size * self.index // self.count, size * (self.index + 1) // self.count)
+        axis = 0 if len(weight) >= self.count else 1
+        # The rows of a panel make up for each other, so they stay together.
+        run = statistics.sensitivity.panel if statistics and statistics.sensitivity else 1
+        runs = weight.shape[axis] // run
+        mine = slice(*(runs * i // self.count * run for i in (self.index, self.index + 1)))
         stack, rows = (mine, slice(None)) if axis == 0 else (slice(None), mine)
-        part = statistics.part(stack, rows) if statistics else None
-        solved = method.solve(weight[stack, rows], part, scheme, amax[stack])
-        return _joined(self.gather(_moved(solved, "cpu")), axis, weight.device)
+        solved = None
+        if mine.start < mine.stop:
+            part = statistics.part(stack, rows) if statistics else None
+            solved = _moved(method.solve(weight[stack, rows], part, scheme, amax[stack]), "cpu")
+        return _joined([s for s in self.gather(solved) if s], axis, weight.device)
+
+
+def unshared(shares: list[Tensor]) -> Tensor:
+    """Undo `Ranks.share`, given each rank's rows."""
+    windows = torch.cat(shares)
+    for index, share in enumerate(shares):
+        windows[index :: len(shares)] = share
+    return windows
 
 
 def _moved(solution: Solution, device: Any) -> Solution:

@@ -43,7 +43,7 @@ class Scheduler:
         """Afterwards the passes that stood at the layer have gone through its stored codes."""
         streamed, method = self.walk.streamed, self.method
         passes = [p for p in passes if p.at(name)]
-        weighed = read_sensitivities(self.sensitivities, name, streamed.device)
+        weighed = read_sensitivities(self.sensitivities, name, streamed.device, self.ranks)
         solver = Solver(method, self.ranks, weighed)
         finished = self.journal.has(name) or not targets
         # The original stream needs the prepared float weights, which the journal does not hold.
@@ -93,6 +93,7 @@ class Scheduler:
             entries,
             original,
             weighed,
+            self.ranks.sum,
         )
 
     def _solve_and_refine(self, layer: Layer, solver: Solver) -> None:
@@ -151,7 +152,11 @@ class Scheduler:
         coded = coded_sizes(self.walk.model, layer.targets)
         state = layer.module.state_dict(prefix=f"{layer.name}.")
         before = {name: t.clone() for name, t in state.items() if coded[name] < t.numel()}
-        solver.scaled = self.method.prepare(layer)
+        # One rank decides for all, which must go on from the very same weights.
+        scaled = self.method.prepare(layer) if self.ranks.index == 0 else set()
+        solver.scaled = self.ranks.union(scaled)
+        self.ranks.follow_first(layer.module.parameters())
+        self.ranks.follow_first(s.curvature for s in layer.sensitivities.values())
         floats: dict[str, Tensor] = {}
         for name, tensor in state.items():
             if name not in before or torch.equal(tensor, before[name]):

@@ -66,13 +66,6 @@ class Method:
         """Better codes [N, K], by target name, for a layer that still holds its float weights."""
         raise NotImplementedError
 
-    def require_ranks(self, count: int) -> None:
-        if count > 1 and (self.prepares or self.refines):
-            raise QuantplanError(
-                f"{self.name} works on whole layers, which ranks cannot share. "
-                "Set engine.ranks and engine.nodes to 1."
-            )
-
     def require_between(self, setting: str, low: float, high: float, kind: type = float) -> None:
         value = getattr(self, setting)
         if type(value) not in (int, kind) or not low <= value <= high:

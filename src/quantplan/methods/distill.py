@@ -27,7 +27,8 @@ def distill_scales(
     cut = max(1, len(batches) // HELD_OUT)
     held_out, training = batches[:cut], batches[cut : cut + steps]
     sensitivity = layer.sensitivities.get(layer.name)
-    if not (steps and training and sensitivity):
+    idle_ranks = layer.pooled(torch.tensor([0 if training else 1], device=layer.device))
+    if idle_ranks or not (steps and sensitivity):
         return codes
     wanted = {b: _output(layer, b, original=True).cpu() for b in (*held_out, *training)}
 
@@ -42,7 +43,7 @@ def distill_scales(
     def judge(candidate: dict[str, Codes]) -> float:
         for target in layer.targets:
             layer.matrix(target).copy_(candidate[target.name].dequantize())
-        return sum(loss(batch).item() for batch in held_out)
+        return layer.pooled(torch.stack([loss(batch) for batch in held_out]).double().sum()).item()
 
     logs = {name: torch.zeros_like(c.steps()) for name, c in codes.items()}
     optimizer = torch.optim.Adam(logs.values(), learning_rate, betas=(0.8, 0.99), eps=1e-12)
@@ -62,7 +63,7 @@ def distill_scales(
                 gradient = layer.matrix(target, gradients[layer.parameter(target)])
                 each = (gradient * layer.matrix(target)).float().nan_to_num(0, 0, 0)
                 log = logs[target.name]
-                log.grad = each.unflatten(1, (log.shape[1], -1)).sum(2)
+                log.grad = layer.pooled(each.unflatten(1, (log.shape[1], -1)).sum(2).contiguous())
             optimizer.step()
             schedule.step()
             if (step + 1) * CHECKS // steps > step * CHECKS // steps:

@@ -65,6 +65,7 @@ class Statistics:
         """The statistics of `weight[stack, rows]`, for solving."""
         part = copy.copy(self)
         part.tokens, part._gram = self.tokens[stack], self._gram[stack]
+        part.sensitivity = self.sensitivity and self.sensitivity.part(rows)
         return part
 
     def moment(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,6 +67,7 @@ class Layer:
     entries: list[Stop]  # how the quantized model calls the layer, by batch
     original_entries: list[Stop]  # how the original does, for a method that follows it
     sensitivities: dict[str, Sensitivity] = field(default_factory=dict)  # the layer's own included
+    pooled: Callable[[Tensor], Tensor] = Tensor.clone  # sums over the ranks that share the batches
 
     def inputs(self, batch: int, original: bool = False) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Arguments for `module.forward`, which may change them without harm."""

@@ -14,6 +14,15 @@ class Sensitivity(NamedTuple):
     curvature: Tensor  # [P, n, n]: N = P · n outputs, in panels that count as unrelated
     tokens: Tensor  # [windows, length]: |g|, with a mean of 1
 
+    @property
+    def panel(self) -> int:
+        return self.curvature.shape[1]
+
+    def part(self, rows: slice) -> "Sensitivity":
+        """Of a run of outputs that begins and ends with a panel."""
+        start, stop, _ = rows.indices(len(self.curvature) * self.panel)
+        return self._replace(curvature=self.curvature[start // self.panel : stop // self.panel])
+
     def weights(self, start: int, count: int) -> Tensor:
         """[count] for a run of tokens. Past the measured windows, each position gets its mean."""
         known = self.tokens.flatten()[start : start + count]
