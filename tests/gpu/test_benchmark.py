@@ -4,13 +4,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import torch
 
 SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
 
 
-@pytest.mark.slow
 def test_both_shapes_run_with_every_method():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     table = subprocess.check_output(

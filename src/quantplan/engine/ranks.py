@@ -58,9 +58,10 @@ class Ranks:
 
     def reduce(self, statistics: Statistics) -> Statistics:
         """Make each rank's statistics those of all batches."""
-        statistics.tokens = [sum(n) for n in zip(*self.gather(statistics.tokens), strict=True)]
-        for total in statistics.sums():
-            self.sum(total)
+        if self.count > 1:
+            statistics.tokens = [sum(n) for n in zip(*self.gather(statistics.tokens), strict=True)]
+            for total in statistics.sums():
+                dist.all_reduce(total)
         return statistics
 
     def solve(
