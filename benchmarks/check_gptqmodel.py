@@ -26,12 +26,12 @@ from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
 from quantplan.formats.export import export
-from quantplan.formats.limits import limits
 from quantplan.formats.read import open_quantized
 from quantplan.methods.registry import make_method
 from quantplan.model.loader import load_whole
 from quantplan.model.twin import build_twin, twin_tokens
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.limits import limits
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 TEXT = "The river rises in the hills to the north, and reaches the sea after about ninety miles."

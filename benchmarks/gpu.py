@@ -22,10 +22,10 @@ from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
 from quantplan.engine.solver import Solver
-from quantplan.formats.limits import limits
 from quantplan.methods.registry import make_method
 from quantplan.model.loader import StreamedModel
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.limits import limits
 
 COMMON = {"num_attention_heads": 32, "head_dim": 128, "max_position_embeddings": 8192}
 LLAMA = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336}

@@ -27,8 +27,8 @@ from quantplan.audit.validate import validate
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.checkpoint.manifest import SCHEMA
 from quantplan.checkpoint.weights import Weights
-from quantplan.formats.limits import limits
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.limits import limits
 from quantplan.targets import targets_table
 
 ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}

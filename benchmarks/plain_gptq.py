@@ -5,7 +5,7 @@ from typing import ClassVar
 
 import torch
 
-from quantplan.codes import Codes
+from quantplan.grids.codes import Codes
 from quantplan.methods.base import Method, Solution
 
 

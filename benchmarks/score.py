@@ -4,12 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+from quantplan import paths
 from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_weights
-from quantplan.pipeline.settings import read_settings
+from quantplan.settings import read_settings
 
 checkpoint, out = map(Path, sys.argv[1:])
 source, tokens = pinned_weights(read_settings().model), read_tokens(paths.EVALUATION)

@@ -3,14 +3,14 @@
 import numpy as np
 import pyarrow as pa
 
+from quantplan import paths
 from quantplan.artifacts import write_json, write_table
 from quantplan.data.overlap import overlap
 from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import device, pinned_weights
-from quantplan.pipeline.settings import Settings
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -1,13 +1,13 @@
 """Write the checkpoint, with its model card and provenance."""
 
+from quantplan import paths
 from quantplan.artifacts import read_json, read_table, write_table
 from quantplan.formats.export import export
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_weights
-from quantplan.pipeline.provenance import provenance
-from quantplan.pipeline.review.card import write_card
 from quantplan.pipeline.scratch import drop_scratch
-from quantplan.pipeline.settings import Settings
+from quantplan.provenance import provenance
+from quantplan.review.card import write_card
+from quantplan.settings import Settings
 from quantplan.targets import targets_from
 
 

@@ -1,10 +1,10 @@
 """List every tensor, from the headers alone."""
 
+from quantplan import paths
 from quantplan.artifacts import write_table
 from quantplan.checkpoint.manifest import read_manifest
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_checkpoint
-from quantplan.pipeline.settings import Settings
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -1,11 +1,11 @@
 """Find the module of the real model that owns each key."""
 
+from quantplan import paths
 from quantplan.artifacts import write_table
 from quantplan.audit.owners import find_owners
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_weights
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

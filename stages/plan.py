@@ -1,11 +1,11 @@
 """Compile the model's definition under the method."""
 
+from quantplan import paths
 from quantplan.artifacts import write_json
 from quantplan.methods.registry import make_method
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_checkpoint
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

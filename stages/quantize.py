@@ -2,17 +2,17 @@
 
 import os
 
+from quantplan import paths
 from quantplan.artifacts import read_json, read_table, write_table
 from quantplan.audit.shared_inputs import verified_groups
 from quantplan.data.tokens import read_tokens
 from quantplan.engine.quantize import quantize
 from quantplan.methods.registry import make_method
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import device, pinned_weights
 from quantplan.pipeline.launch import is_rank, launch_ranks
 from quantplan.pipeline.scratch import scratch_folder
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
+from quantplan.settings import Settings
 from quantplan.targets import targets_from
 
 

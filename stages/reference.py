@@ -1,10 +1,10 @@
 """Run the source model on the evaluation windows, once for every method and scheme."""
 
+from quantplan import paths
 from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.reference import write_reference
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import device, pinned_weights
-from quantplan.pipeline.settings import Settings
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

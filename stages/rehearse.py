@@ -1,13 +1,13 @@
 """Export a tiny twin and give it to the stock loader: the last check before the heavy work."""
 
+from quantplan import paths
 from quantplan.artifacts import read_table, write_json
-from quantplan.formats.rehearse import rehearse
-from quantplan.methods.rotated import RotatedModel
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_weights
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.rehearse import rehearse
+from quantplan.settings import Settings
 from quantplan.targets import targets_from
+from quantplan.transforms.rotated import RotatedModel
 
 
 def main(settings: Settings) -> None:

@@ -1,9 +1,9 @@
 """Load the exported files with the stock loader, and compare its logits with ours."""
 
+from quantplan import paths
 from quantplan.artifacts import read_json, write_json
-from quantplan.formats.reload import reload
-from quantplan.pipeline import paths
-from quantplan.pipeline.settings import Settings
+from quantplan.runtimes.reload import reload
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from quantplan.pipeline import paths
+from quantplan import paths
 from quantplan.pipeline.context import pinned_checkpoint
-from quantplan.pipeline.review.report import write_report
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.describe import describe_plan
 from quantplan.plan.registry import load_definitions
+from quantplan.review.report import write_report
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

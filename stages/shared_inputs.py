@@ -1,12 +1,12 @@
 """Prove the plan's shared inputs on a tiny twin of the model."""
 
+from quantplan import paths
 from quantplan.artifacts import write_json
 from quantplan.audit.shared_inputs import prove_shared_inputs
 from quantplan.model.shell import load_config
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_checkpoint
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

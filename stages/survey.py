@@ -3,13 +3,14 @@
 import sys
 from pathlib import Path
 
+from quantplan import paths
 from quantplan.artifacts import write_json
-from quantplan.pipeline import paths, stamps
+from quantplan.devices import choose_device
+from quantplan.pipeline import stamps
 from quantplan.pipeline.conf_edits import ignored_edits
 from quantplan.pipeline.context import home
-from quantplan.pipeline.devices import choose_device
-from quantplan.pipeline.settings import Settings
 from quantplan.project import project_root
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -1,11 +1,11 @@
 """Cut or generate the calibration windows."""
 
+from quantplan import paths
 from quantplan.artifacts import read_table
 from quantplan.data.request import Request, default_samples
 from quantplan.data.tokens import write_tokens
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import device, home, pinned_weights
-from quantplan.pipeline.settings import Settings
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -1,10 +1,10 @@
 """Cut or generate the evaluation windows: a stage apart, so that they never redo calibration."""
 
+from quantplan import paths
 from quantplan.data.request import Request
 from quantplan.data.tokens import write_tokens
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import device, home, pinned_weights
-from quantplan.pipeline.settings import Settings
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -2,15 +2,15 @@
 
 from dataclasses import asdict
 
+from quantplan import paths
 from quantplan.artifacts import read_table, write_json, write_table
 from quantplan.audit.estimate import describe_dry_run
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
-from quantplan.formats.limits import limits
-from quantplan.pipeline import paths
 from quantplan.pipeline.context import pinned_checkpoint
-from quantplan.pipeline.settings import Settings
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.limits import limits
+from quantplan.settings import Settings
 from quantplan.targets import targets_table
 
 

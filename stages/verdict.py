@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from quantplan.pipeline.review.run import Run
-from quantplan.pipeline.review.summary import print_summary
-from quantplan.pipeline.settings import Settings
+from quantplan.review.run import Run
+from quantplan.review.summary import print_summary
+from quantplan.settings import Settings
 
 
 def main(settings: Settings) -> None:

@@ -12,9 +12,9 @@ from quantplan.audit.owners import map_owners
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import Weights, open_weights
-from quantplan.formats.limits import limits
 from quantplan.plan.definition import Definition
 from quantplan.plan.registry import Registry
+from quantplan.runtimes.limits import limits
 
 # Written out here, so that these tests do not move with the shipped definitions.
 DEFINITIONS = """\

@@ -14,18 +14,18 @@ from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.shared_inputs import prove_shared_inputs, verified_groups
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
-from quantplan.codes import CodeStore
 from quantplan.engine.quantize import quantize
 from quantplan.errors import QuantplanError
 from quantplan.formats.export import export
 from quantplan.formats.read import open_quantized
-from quantplan.formats.rehearse import rehearse
+from quantplan.grids.codes import CodeStore
 from quantplan.methods.registry import METHODS, make_method
 from quantplan.model import experts, linears
 from quantplan.model.loader import StreamedModel, load_whole
 from quantplan.model.shell import auto_class
 from quantplan.plan import edits
 from quantplan.plan.grammar import EXPERT
+from quantplan.runtimes.rehearse import rehearse
 from quantplan.stream.walk import Walk
 
 # At 8 bits the logits stay so near the source's that a fault in any method stands out.

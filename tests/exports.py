@@ -9,9 +9,9 @@ import torch
 
 from quantplan.audit.owners import map_owners
 from quantplan.checkpoint.weights import Weights, open_weights
-from quantplan.codes import write_codes
 from quantplan.formats.export import export
-from quantplan.formats.rehearse import random_codes
+from quantplan.grids.codes import write_codes
+from quantplan.runtimes.rehearse import random_codes
 from quantplan.targets import Scheme, Target
 
 INT4 = Scheme(group_size=32, scale_dtype="float32")

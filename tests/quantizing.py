@@ -7,11 +7,11 @@ from quantplan.audit.owners import map_owners
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
-from quantplan.codes import CodeStore
 from quantplan.engine.quantize import quantize
-from quantplan.formats.limits import limits
+from quantplan.grids.codes import CodeStore
 from quantplan.methods.registry import make_method
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.limits import limits
 
 
 class Job:

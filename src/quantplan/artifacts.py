@@ -1,45 +1,56 @@
-"""Stored JSON and Parquet. Each file carries the version of its format."""
+"""Stored JSON and Parquet. Each file carries the version of its own kind."""
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from quantplan.errors import QuantplanError
+from quantplan.migrations import MIGRATIONS
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
-FORMAT_VERSION = 1
+T = TypeVar("T")
 
 
-def check_version(version: object, where: object) -> None:
-    if str(version) != str(FORMAT_VERSION):
+def format_version(kind: str) -> int:
+    """The version in which this quantplan writes files of that kind."""
+    return 1 + len(MIGRATIONS.get(kind, ()))
+
+
+def migrated(kind: str, version: object, content: T, where: object) -> T:
+    """What was stored at `version`, as today's version would hold it."""
+    if str(version) not in map(str, range(1, format_version(kind) + 1)):
         raise QuantplanError(
-            f"{where} has format version {version}, but this quantplan reads {FORMAT_VERSION}. "
-            "Upgrade quantplan, or make the file again."
+            f"{where} has format version {version}, but this quantplan reads up to "
+            f"{format_version(kind)}. Upgrade quantplan, or make the file again."
         )
+    for step in MIGRATIONS.get(kind, [])[int(str(version)) - 1 :]:
+        content = step(content)
+    return content
+
+
+def json_text(kind: str, data: dict[str, Any]) -> str:
+    """Sorted and indented, so that a diff shows only what changed."""
+    versioned = {**data, "format_version": format_version(kind)}
+    return json.dumps(versioned, indent=2, sort_keys=True, allow_nan=False) + "\n"
 
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
-    """Write sorted, indented JSON, so that a diff shows only what changed."""
-    text = json.dumps(
-        {**data, "format_version": FORMAT_VERSION}, indent=2, sort_keys=True, allow_nan=False
-    )
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text + "\n", "utf-8")
+    path.write_text(json_text(path.stem, data), "utf-8", newline="\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     data = json.loads(path.read_bytes())
-    check_version(data.pop("format_version", None), path)
-    return data
+    return migrated(path.stem, data.pop("format_version", None), data, path)
 
 
 def write_table(path: Path, table: "pa.Table") -> None:
     import pyarrow.parquet as pq
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    versioned = table.replace_schema_metadata({"format_version": str(FORMAT_VERSION)})
+    versioned = table.replace_schema_metadata({"format_version": str(format_version(path.stem))})
     pq.write_table(versioned, path, compression="zstd")
 
 
@@ -47,5 +58,5 @@ def read_table(path: Path) -> "pa.Table":
     import pyarrow.parquet as pq
 
     table = pq.read_table(path)
-    check_version((table.schema.metadata or {}).get(b"format_version", b"none").decode(), path)
-    return table
+    version = (table.schema.metadata or {}).get(b"format_version", b"none").decode()
+    return migrated(path.stem, version, table, path)

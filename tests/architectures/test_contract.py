@@ -13,10 +13,10 @@ from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
-from quantplan.methods import two_sided
 from quantplan.methods.registry import METHODS
 from quantplan.plan import edits
 from quantplan.plan.grammar import freeze_entry
+from quantplan.solvers import two_sided
 
 # One for each way of holding experts or state.
 HARD = """mixtral qwen2_moe qwen3_moe granitemoe gpt_oss llama4 deepseek_v3 glm4_moe qwen3_next

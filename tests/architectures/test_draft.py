@@ -6,10 +6,10 @@ import yaml
 from catalogue import DRAFTED, PROVEN, REGISTRY, SHIPPED, reasons
 from tiny import full_config, tiny_config, tiny_model
 
-from quantplan.audit.draft.document import definition_fields
-from quantplan.audit.draft.extend import meaning
-from quantplan.audit.draft.observe import observe
-from quantplan.audit.draft.write import draft_definition, to_yaml
+from quantplan.draft.document import definition_fields
+from quantplan.draft.extend import meaning
+from quantplan.draft.observe import observe
+from quantplan.draft.write import draft_definition, to_yaml
 from quantplan.errors import QuantplanError
 from quantplan.plan.registry import Registry, load_definitions
 

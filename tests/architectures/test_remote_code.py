@@ -7,11 +7,11 @@ import pytest
 from tiny import tiny_checkpoint
 from transformers import dynamic_module_utils
 
-from quantplan.audit.draft.write import draft_definition
 from quantplan.audit.owners import map_owners
 from quantplan.checkpoint.weights import open_weights
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
+from quantplan.draft.write import draft_definition
 from quantplan.errors import QuantplanError
 from quantplan.model.loader import load_whole
 from quantplan.model.shell import load_config

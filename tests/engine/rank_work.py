@@ -12,8 +12,8 @@ from tiny import tiny_model, tiny_tokens
 
 from quantplan.engine.ranks import joined_ranks
 from quantplan.engine.solver import Solver
-from quantplan.methods import gradients
 from quantplan.methods.distill import distill_scales
+from quantplan.solvers import gradients
 
 
 def run(folder, method, work, tokens):

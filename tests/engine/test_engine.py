@@ -6,8 +6,8 @@ from quantizing import Job, dequantized, file_bytes, install
 from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
 from quantplan.audit.residuals import Residual, find_residuals
-from quantplan.codes import CodeStore
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import CodeStore
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import Gptq
 from quantplan.stream import routed

@@ -11,8 +11,8 @@ from tiny import tiny_checkpoint, tiny_model, tiny_tokens
 
 from quantplan.engine.backward import read_sensitivities
 from quantplan.engine.ranks import Ranks
-from quantplan.methods import gradients
 from quantplan.methods.registry import make_method
+from quantplan.solvers import gradients
 
 
 @pytest.mark.parametrize(

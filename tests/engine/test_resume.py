@@ -7,10 +7,10 @@ from processes import exit_codes, killed_after_two_layers
 from quantizing import Job, file_bytes
 from tiny import tiny_checkpoint
 
-from quantplan.codes import CodeStore
 from quantplan.engine import journal
 from quantplan.engine.solver import Solver
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import CodeStore
 from quantplan.methods.registry import METHODS, make_method
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
 from quantplan.formats import awq, compressed_tensors, gptq
 from quantplan.formats.read import open_quantized, recorded_method
+from quantplan.grids.codes import Codes
 from quantplan.targets import Scheme
 
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import pytest
 
 from quantplan.errors import QuantplanError
-from quantplan.formats.limits import FORMATS, LOADERS, family, limits
+from quantplan.runtimes.limits import FORMATS, LOADERS, family, limits
 from quantplan.targets import Scheme, Target
 
 
@@ -93,5 +93,5 @@ def test_unknown_format():
 
 
 def test_limits_need_no_torch():
-    code = "import sys, quantplan.formats.limits; sys.exit('torch' in sys.modules)"
+    code = "import sys, quantplan.runtimes.limits; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

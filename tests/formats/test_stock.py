@@ -18,13 +18,13 @@ from safetensors.torch import load_file, save_file
 from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from transformers import AutoModelForCausalLM
 
-from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
 from quantplan.formats import gptq
 from quantplan.formats.read import open_quantized
-from quantplan.formats.rehearse import rehearse
-from quantplan.formats.reload import reload
+from quantplan.grids.codes import Codes
 from quantplan.model.loader import load_whole
+from quantplan.runtimes.rehearse import rehearse
+from quantplan.runtimes.reload import reload
 from quantplan.targets import Scheme
 
 FP8 = {"grid": "fp8", "bits": 8, "group_size": -1}

@@ -4,7 +4,7 @@ import pytest
 from exports import Job
 from tiny import tiny_checkpoint
 
-from quantplan.formats import rehearse, stock
+from quantplan.runtimes import rehearse, stock
 
 
 @pytest.mark.parametrize("faulty", [None, 3])

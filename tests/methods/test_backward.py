@@ -9,9 +9,9 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from quantplan.engine import backward
 from quantplan.engine.backward import read_sensitivities, surprise
 from quantplan.engine.ranks import Ranks
-from quantplan.methods import gradients
 from quantplan.methods.registry import make_method
-from quantplan.methods.scaling import rescale
+from quantplan.solvers import gradients
+from quantplan.transforms.scaling import rescale
 
 
 def whole_model(model, tokens, names):

@@ -9,9 +9,9 @@ import pytest
 import torch
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
 
+from quantplan.grids.grid import Fp8Grid
 from quantplan.methods import gptq
-from quantplan.methods.grids import Fp8Grid
-from quantplan.methods.kernels import choose, cpu, reference
+from quantplan.solvers.kernels import choose, cpu, reference
 
 CPU = torch.device("cpu")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -66,7 +66,7 @@ def test_a_wrong_kernel_is_noticed_and_not_used(monkeypatch, caplog, broken):
 
 
 def check_interpreted():
-    from quantplan.methods.kernels import cuda
+    from quantplan.solvers.kernels import cuda
 
     assert choose.agrees(cuda, CPU)
     for name in ("int4-signed", "fp8"):
@@ -91,7 +91,7 @@ def test_triton_kernels_compile(monkeypatch, tmp_path, capability):
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
 
-    from quantplan.methods.kernels import cuda as kernels
+    from quantplan.solvers.kernels import cuda as kernels
 
     types = dict.fromkeys(["candidates", "groups", "width", "rows", "block"], "i32")
     types |= dict.fromkeys(reference.Spacing._fields, "fp32") | {"group": "*i64"}

@@ -3,7 +3,7 @@ import torch
 from quantizing import Job, dequantized, install
 from tiny import save, tiny_model, tiny_tokens
 
-from quantplan.methods import massive
+from quantplan.solvers import massive
 
 
 @torch.no_grad()

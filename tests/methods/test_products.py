@@ -2,7 +2,7 @@ import pytest
 import torch
 from methods.problems import inputs
 
-from quantplan.methods import products
+from quantplan.solvers import products
 
 DEVICES = [
     "cpu",

@@ -9,8 +9,8 @@ from quantplan.checkpoint.weights import open_weights
 from quantplan.errors import QuantplanError
 from quantplan.formats.export import export
 from quantplan.methods.registry import make_method
-from quantplan.methods.rotated import RotatedModel
 from quantplan.plan.registry import load_definitions
+from quantplan.transforms.rotated import RotatedModel
 
 
 def rotated(folder):

@@ -5,10 +5,10 @@ from methods.problems import randn
 from quantizing import Job, dequantized, install
 from tiny import save, tiny_model, tiny_tokens
 
-from quantplan.codes import CodeStore
 from quantplan.errors import QuantplanError
-from quantplan.methods import folds
+from quantplan.grids.codes import CodeStore
 from quantplan.methods.registry import make_method
+from quantplan.transforms import folds
 
 NORMS = ["input_layernorm.weight", "post_attention_layernorm.weight"]
 V, UP = "self_attn.v_proj.weight", "mlp.up_proj.weight"

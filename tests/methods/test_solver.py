@@ -5,8 +5,8 @@ import torch
 import yaml
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
 
-from quantplan.codes import E2M1
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import E2M1
 from quantplan.methods.base import NonFinite
 from quantplan.methods.registry import METHODS, make_method
 from quantplan.project import project_root

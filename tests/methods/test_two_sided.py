@@ -2,13 +2,13 @@ import pytest
 import torch
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
 
-from quantplan.methods import two_sided
-from quantplan.methods.grids import Rounded, as_columns, make_grid
-from quantplan.methods.hessian import factor
+from quantplan.grids.grid import Rounded, as_columns, make_grid
 from quantplan.methods.registry import make_method
-from quantplan.methods.statistics import Statistics
-from quantplan.methods.trials import round_by_trial
-from quantplan.methods.two_sided import DAMPING, round_rows
+from quantplan.solvers import two_sided
+from quantplan.solvers.hessian import factor
+from quantplan.solvers.statistics import Statistics
+from quantplan.solvers.trials import round_by_trial
+from quantplan.solvers.two_sided import DAMPING, round_rows
 from quantplan.stream.sensitivity import Sensitivity
 
 

@@ -14,8 +14,8 @@ from mock_hub import hub  # noqa: F401
 from tiny import tiny_checkpoint
 from workspaces import REPOSITORY, hashes
 
+from quantplan.devices import Gpu
 from quantplan.pipeline.cli import build_parser, main
-from quantplan.pipeline.devices import Gpu
 from quantplan.pipeline.jobs import one_gpu
 
 
@@ -60,7 +60,8 @@ def test_every_argument_of_every_command_has_help():
 def test_a_bug_keeps_its_traceback_and_leaves_before_libraries_are_taken_apart(tmp_path):
     script = """
 import os
-from quantplan.pipeline import cli, commands
+from quantplan.pipeline import cli
+from quantplan.pipeline import commands
 
 class Library:
     def __del__(self, write=os.write):

@@ -2,8 +2,8 @@ import grimp
 import pytest
 from workspaces import MODEL_ONLY, REPOSITORY
 
-from quantplan.pipeline.settings import read_yaml
 from quantplan.pipeline.stamps import code_stamp, definitions_stamp
+from quantplan.settings import read_yaml
 
 STAGES = read_yaml(REPOSITORY / "dvc.yaml")["stages"]
 

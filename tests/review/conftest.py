@@ -9,8 +9,8 @@ import yaml
 from tiny import tiny_checkpoint
 
 from quantplan.pipeline.compose import compose_settings, params_of, write_params
-from quantplan.pipeline.settings import read_settings
 from quantplan.project import project_root
+from quantplan.settings import read_settings
 
 STAGES = list(yaml.safe_load((project_root() / "dvc.yaml").read_text())["stages"])
 AWKWARD = "a;b $(id) |`c` <script>alert(1)<x> [bold]$x$ :smile:.txt"

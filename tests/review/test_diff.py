@@ -6,7 +6,7 @@ from markdown_it import MarkdownIt
 from tiny import tiny_checkpoint
 
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.review.diff import diff
+from quantplan.review.diff import diff
 
 EXTEND = "model_types: [llama]\nextends: llama\nshared_input_verified_model_types: [llama]\n"
 

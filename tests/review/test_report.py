@@ -9,11 +9,11 @@ from markdown_it import MarkdownIt
 
 from quantplan.artifacts import read_json, read_table, write_json, write_table
 from quantplan.pipeline.compose import compose_settings, params_of
-from quantplan.pipeline.review.card import describe_data, repeat_command, write_card
-from quantplan.pipeline.review.report import write_report
-from quantplan.pipeline.review.run import Run
-from quantplan.pipeline.review.summary import print_summary
 from quantplan.project import project_root
+from quantplan.review.card import describe_data, repeat_command, write_card
+from quantplan.review.report import write_report
+from quantplan.review.run import Run
+from quantplan.review.summary import print_summary
 
 
 def page(folder):

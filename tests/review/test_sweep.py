@@ -3,7 +3,7 @@ import shutil
 from PIL import Image
 
 from quantplan.artifacts import read_json, read_table, write_json
-from quantplan.pipeline.review.sweep import write_sweep
+from quantplan.review.sweep import write_sweep
 
 
 def point(source, folder, edit=("", ""), **metrics):

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from quantplan.audit.declarations import Declarations
-from quantplan.audit.names import collapse, indices, spans
 from quantplan.audit.rows import DECLARED, Row
 from quantplan.audit.rules import scheme_label
+from quantplan.names import collapse, indices, spans
 from quantplan.targets import Target
 
 FLOATS = {"BF16": ("bfloat16", 2), "F16": ("float16", 2), "F32": ("float32", 4)}

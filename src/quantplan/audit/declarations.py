@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cache
 
-from quantplan.audit.names import collapse, nearest, spans
 from quantplan.audit.rows import Row
 from quantplan.errors import QuantplanError, some
+from quantplan.names import collapse, nearest, spans
 from quantplan.plan.definition import Config, EffectivePlan
 from quantplan.plan.grammar import EXPERT, decoder_prefix, variants
 from quantplan.plan.module_plan import ModulePlan, ModuleSpec

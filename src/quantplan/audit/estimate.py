@@ -6,8 +6,8 @@ from statistics import mode
 from typing import Any
 
 from quantplan.audit.coverage import FLOATS, bytes_of
-from quantplan.audit.names import collapse, size
 from quantplan.model.sizes import QUERY_HEADS, first_size
+from quantplan.names import collapse, size
 from quantplan.plan.definition import Config
 from quantplan.plan.module_plan import ModuleSpec
 from quantplan.targets import Target

@@ -7,11 +7,11 @@ import pyarrow.compute as pc
 
 from quantplan.audit.coverage import collapsed
 from quantplan.audit.declarations import Declarations
-from quantplan.audit.names import collapse, nearest, size, spans
 from quantplan.audit.rows import Row, read_rows
 from quantplan.audit.rules import SchemeRequest, scheme_label
 from quantplan.audit.validate import Limits, validate
 from quantplan.errors import QuantplanError, some
+from quantplan.names import collapse, nearest, size, spans
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.grammar import EXPERT
 from quantplan.plan.module_plan import ModuleSpec

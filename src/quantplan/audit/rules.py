@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from quantplan.audit.names import collapse, distinct, nearest
 from quantplan.errors import QuantplanError, some
+from quantplan.names import collapse, distinct, nearest
 from quantplan.targets import Scheme
 
 AUTO_GROUPS = (128, 64, 32)

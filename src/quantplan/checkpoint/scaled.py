@@ -11,8 +11,8 @@ from torch import Tensor
 
 from quantplan.checkpoint.header import Stored
 from quantplan.checkpoint.tensors import Entry
-from quantplan.codes import E2M1
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import E2M1
 
 Read = Callable[[str, slice | None], Tensor]
 

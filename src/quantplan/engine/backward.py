@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from quantplan.engine.ranks import Ranks, unshared
-from quantplan.methods.gradients import Gradients
 from quantplan.progress import track
+from quantplan.solvers.gradients import Gradients
 from quantplan.stream.layer import copied, hidden_of
 from quantplan.stream.passes import Pass, pause
 from quantplan.stream.sensitivity import Sensitivity

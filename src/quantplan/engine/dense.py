@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from quantplan.audit.residuals import Residual
-from quantplan.codes import CodeStore
 from quantplan.engine.solver import Solver
-from quantplan.methods.massive import discount
+from quantplan.grids.codes import CodeStore
 from quantplan.model import linears
+from quantplan.solvers.massive import discount
 from quantplan.stream.passes import Pass, Stop, current, pause
 from quantplan.targets import Target
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from quantplan.audit.residuals import Residual
-from quantplan.codes import CodeStore
 from quantplan.engine.dense import residual_gap, stream_norm
 from quantplan.engine.solver import Solver
-from quantplan.methods.massive import discount
-from quantplan.methods.statistics import Statistics, gated
+from quantplan.grids.codes import CodeStore
 from quantplan.model.experts import fused_parameters
+from quantplan.solvers.massive import discount
+from quantplan.solvers.statistics import Statistics, gated
 from quantplan.stream.passes import Pass
 from quantplan.stream.routed import Routed, chunks, one
 from quantplan.stream.walk import Walk

@@ -12,9 +12,9 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from quantplan.artifacts import read_json, write_json
-from quantplan.codes import Codes, CodeStore, write_codes
 from quantplan.engine.ranks import Ranks
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import Codes, CodeStore, write_codes
 
 Record = dict[str, Any]
 """What happened to one matrix: a row of modules.parquet."""

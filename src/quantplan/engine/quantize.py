@@ -17,13 +17,13 @@ from quantplan.engine.scheduler import Scheduler, holder
 from quantplan.errors import QuantplanError, some
 from quantplan.heap import reuse_freed_memory
 from quantplan.methods.base import Method
-from quantplan.methods.rotated import RotatedModel
 from quantplan.model.loader import StreamedModel, compute_dtype
 from quantplan.model.twin import build_twin
 from quantplan.plan.definition import EffectivePlan
 from quantplan.progress import track
 from quantplan.stream.walk import Walk, batched
 from quantplan.targets import Target
+from quantplan.transforms.rotated import RotatedModel
 
 BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 ROTATED = "0-rotated"  # sorts before any layer, so that a method's later change to a tensor wins

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantplan.methods.base import Method, Solution
-from quantplan.methods.statistics import Statistics
+from quantplan.solvers.statistics import Statistics
 from quantplan.targets import Scheme
 
 T = TypeVar("T")

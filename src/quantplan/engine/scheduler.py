@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from quantplan.audit.residuals import Residual
-from quantplan.codes import CodeStore
 from quantplan.engine.backward import read_sensitivities
 from quantplan.engine.dense import Dense
 from quantplan.engine.experts import FusedExperts
@@ -19,6 +18,7 @@ from quantplan.engine.journal import Journal
 from quantplan.engine.ranks import Ranks
 from quantplan.engine.solver import Solver
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import CodeStore
 from quantplan.methods.base import Method
 from quantplan.plan.module_plan import ModulePlan
 from quantplan.stream.layer import Layer, coded_sizes

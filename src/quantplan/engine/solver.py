@@ -2,12 +2,12 @@
 
 from torch import Tensor
 
-from quantplan.codes import Codes
 from quantplan.engine.journal import Record
 from quantplan.engine.ranks import Ranks
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import Codes
 from quantplan.methods.base import Method, NonFinite, Solution
-from quantplan.methods.statistics import Statistics
+from quantplan.solvers.statistics import Statistics
 from quantplan.stream.sensitivity import Sensitivity
 from quantplan.targets import Target
 

@@ -10,7 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from quantplan.artifacts import FORMAT_VERSION, check_version
+from quantplan.artifacts import format_version, migrated
 from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
 from quantplan.model.loader import StreamedModel
@@ -64,12 +64,12 @@ def write_reference(
                     "The source model's own output holds infinity or NaN, so nothing can be "
                     "compared with it. Check the checkpoint for damaged weights."
                 )
-            version = {"format_version": str(FORMAT_VERSION)}
+            version = {"format_version": str(format_version("reference"))}
             save_file({"hidden": hidden}, _file(out, stopped.batch), version)
 
 
 def read_reference(folder: Path, batch: int) -> Tensor:
     """One batch's inputs to the source's head: [windows, length, hidden]."""
     with safe_open(_file(folder, batch), "pt") as file:
-        check_version(file.metadata()["format_version"], folder)
-        return file.get_tensor("hidden")
+        version = file.metadata()["format_version"]
+        return migrated("reference", version, file.get_tensor("hidden"), folder)

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from quantplan.checkpoint.weights import Entry, Weights
-from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
 from quantplan.formats.contents import Contents, Module
 from quantplan.formats.packing import (
@@ -22,6 +21,7 @@ from quantplan.formats.packing import (
     words,
     zero_points,
 )
+from quantplan.grids.codes import Codes
 from quantplan.targets import Scheme
 
 QUANT_METHOD = "compressed-tensors"

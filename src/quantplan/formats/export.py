@@ -14,12 +14,12 @@ from torch import Tensor
 
 from quantplan.checkpoint.layout import CONFIG
 from quantplan.checkpoint.weights import Weights
-from quantplan.codes import Codes, CodeStore
 from quantplan.errors import QuantplanError, some
 from quantplan.formats import ledger
 from quantplan.formats.contents import Contents
 from quantplan.formats.registry import FORMATS, Format
 from quantplan.formats.shards import SHARD_BYTES, write_shards
+from quantplan.grids.codes import Codes, CodeStore
 from quantplan.progress import track
 from quantplan.targets import Target
 

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from quantplan.checkpoint.weights import Entry, Weights
-from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
 from quantplan.formats.contents import Contents, Module
 from quantplan.formats.packing import (
@@ -18,6 +17,7 @@ from quantplan.formats.packing import (
     unpack_bits,
     zero_points,
 )
+from quantplan.grids.codes import Codes
 
 QUANT_METHOD = "gptq"
 CONFIG_COPIES: tuple[str, ...] = ("quantize_config.json",)

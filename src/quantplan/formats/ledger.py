@@ -11,8 +11,8 @@ from torch import Tensor
 
 from quantplan.audit.rules import scheme_label
 from quantplan.checkpoint.weights import Entry, Weights
-from quantplan.codes import CodeStore
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import CodeStore
 from quantplan.targets import Target
 
 Row = dict[str, Any]

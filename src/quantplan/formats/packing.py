@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from quantplan.checkpoint.weights import Entry, Weights
-from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
+from quantplan.grids.codes import Codes
 
 
 def words(length: int, bits: int) -> int:

@@ -6,9 +6,9 @@ from typing import Any, Protocol
 import torch
 
 from quantplan.checkpoint.weights import Entry, Weights
-from quantplan.codes import Codes
 from quantplan.formats import awq, compressed_tensors, gptq
 from quantplan.formats.contents import Contents
+from quantplan.grids.codes import Codes
 
 
 class Format(Protocol):

@@ -5,15 +5,15 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from quantplan.grids.grid import as_columns, make_grid
 from quantplan.methods.base import Method, Solution, require_finite
 from quantplan.methods.gptq import search_scales
-from quantplan.methods.grids import as_columns, make_grid
-from quantplan.methods.hessian import estimate
-from quantplan.methods.products import output_energy
-from quantplan.methods.scaling import WIDEST, Channels, rescale
-from quantplan.methods.statistics import Statistics
+from quantplan.solvers.hessian import estimate
+from quantplan.solvers.products import output_energy
+from quantplan.solvers.statistics import Statistics
 from quantplan.stream.layer import Layer
 from quantplan.targets import Scheme
+from quantplan.transforms.scaling import WIDEST, Channels, rescale
 
 
 @dataclass(frozen=True)

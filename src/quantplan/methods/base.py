@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
-from quantplan.codes import Codes
 from quantplan.errors import QuantplanError
-from quantplan.methods.statistics import Statistics
+from quantplan.grids.codes import Codes
+from quantplan.solvers.statistics import Statistics
 from quantplan.targets import Scheme
 
 if TYPE_CHECKING:

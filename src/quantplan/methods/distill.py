@@ -7,8 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from quantplan.codes import Codes
-from quantplan.methods.grids import GRIDS
+from quantplan.grids.codes import Codes
+from quantplan.grids.grid import GRIDS
 from quantplan.stream.layer import Layer, hidden_of
 
 HELD_OUT = 8  # one batch in this many judges the result, and is not trained on

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from quantplan.methods.base import require_finite
 from quantplan.methods.gptq import Gptq
-from quantplan.methods.hessian import Hessian
-from quantplan.methods.products import add_gram, add_product
-from quantplan.methods.statistics import Statistics, gated
+from quantplan.solvers.hessian import Hessian
+from quantplan.solvers.products import add_gram, add_product
+from quantplan.solvers.statistics import Statistics, gated
 
 AMPLE_TOKENS_PER_COLUMN = 16
 

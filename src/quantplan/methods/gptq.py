@@ -9,12 +9,12 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from quantplan.grids.grid import Grid, Rounded, Scales, as_columns, make_grid
 from quantplan.methods.base import Method, Solution, require_finite
-from quantplan.methods.grids import Grid, Rounded, Scales, as_columns, make_grid
-from quantplan.methods.hessian import Hessian, factor
-from quantplan.methods.kernels.choose import kernels_for
-from quantplan.methods.products import output_energy
-from quantplan.methods.statistics import Statistics
+from quantplan.solvers.hessian import Hessian, factor
+from quantplan.solvers.kernels.choose import kernels_for
+from quantplan.solvers.products import output_energy
+from quantplan.solvers.statistics import Statistics
 from quantplan.targets import Scheme
 
 BLOCK = {"cpu": 64, "cuda": 128}  # columns to one call of the sweep kernel

@@ -5,9 +5,9 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from quantplan.grids.grid import as_columns, make_grid
 from quantplan.methods.base import Method, Solution, require_finite
-from quantplan.methods.grids import as_columns, make_grid
-from quantplan.methods.statistics import Statistics
+from quantplan.solvers.statistics import Statistics
 from quantplan.targets import Scheme
 
 

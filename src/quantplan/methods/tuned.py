@@ -5,18 +5,18 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from quantplan.codes import Codes
+from quantplan.grids.codes import Codes
+from quantplan.grids.grid import Grid, Rounded
 from quantplan.methods.distill import distill_scales
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import round_columns
-from quantplan.methods.grids import Grid, Rounded
-from quantplan.methods.hessian import Hessian, factor
-from quantplan.methods.scaling import Channels, rescale
-from quantplan.methods.statistics import Statistics
-from quantplan.methods.trials import WIDEST_GROUP, round_by_trial
-from quantplan.methods.two_sided import round_rows
+from quantplan.solvers.hessian import Hessian, factor
+from quantplan.solvers.statistics import Statistics
+from quantplan.solvers.trials import WIDEST_GROUP, round_by_trial
+from quantplan.solvers.two_sided import round_rows
 from quantplan.stream.layer import Layer
 from quantplan.targets import Scheme
+from quantplan.transforms.scaling import Channels, rescale
 
 POWER = 8  # the norm that stands in, smoothly, for a group's largest weight
 ROUNDS = 8

@@ -20,15 +20,15 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
+from quantplan import paths
 from quantplan.audit.rules import SchemeRequest
 from quantplan.data.request import check_source
 from quantplan.errors import QuantplanError
-from quantplan.formats.limits import limits
-from quantplan.pipeline import paths
 from quantplan.pipeline.compose import hydra_session, resolve
 from quantplan.pipeline.jobs import run_job
-from quantplan.pipeline.review.sweep import Point, write_sweep
-from quantplan.pipeline.settings import Settings
+from quantplan.review.sweep import Point, write_sweep
+from quantplan.runtimes.limits import limits
+from quantplan.settings import Settings
 
 KILLED = "It was killed, perhaps at a limit on time or memory. Run the sweep again to go on."
 

@@ -11,11 +11,11 @@ from dvc.exceptions import DvcException
 from dvc.repo import Repo, lock_repo
 from dvc_data.hashfile.gc import gc
 
+from quantplan import paths
 from quantplan.errors import QuantplanError, some
-from quantplan.pipeline import paths
-from quantplan.pipeline.review.run import Run
-from quantplan.pipeline.settings import read_settings
 from quantplan.pipeline.stamps import edited_inputs
+from quantplan.review.run import Run
+from quantplan.settings import read_settings
 
 
 @contextmanager

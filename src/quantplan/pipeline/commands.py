@@ -90,8 +90,8 @@ def explain(model: str, revision: str | None, key: str, overrides: list[str]) ->
 def draft(model: str, revision: str | None, trust_remote_code: bool) -> None:
     """Write a definition for a new architecture into definitions/, for review."""
     with _importing():
-        from quantplan.audit.draft.write import draft_definition
         from quantplan.checkpoint.files import Checkpoint
+        from quantplan.draft.write import draft_definition
         from quantplan.model.shell import load_config
 
     config = load_config(Checkpoint.open(model, revision).folder(), trust_remote_code)
@@ -101,7 +101,7 @@ def draft(model: str, revision: str | None, trust_remote_code: bool) -> None:
 
 def diff(a: str, b: str, exit_code: bool) -> int:
     """Compare two runs, in Markdown."""
-    from quantplan.pipeline.review.diff import diff as compare
+    from quantplan.review.diff import diff as compare
 
     markdown, changed = compare(a, b, nearest_workspace(Path()) or Path())
     print(markdown)
@@ -130,7 +130,7 @@ def stage(name: str) -> None:
     if name not in scripts:
         raise QuantplanError(f"There is no stage {name!r}; choose from {', '.join(scripts)}.")
     with _importing():
-        from quantplan.pipeline.settings import read_settings
+        from quantplan.settings import read_settings
 
         settings = read_settings()
         script = runpy.run_path(str(scripts[name]))

@@ -16,9 +16,9 @@ from ruamel.yaml import YAML
 from yaml import YAMLError
 
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.settings import PARAMS, Settings, parse_settings, read_settings
 from quantplan.pipeline.workspace import nearest_workspace
 from quantplan.project import project_root
+from quantplan.settings import PARAMS, Settings, parse_settings, read_settings
 
 SOURCES = ("model", "calibration", "evaluation")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from quantplan.errors import QuantplanError, some
-from quantplan.pipeline.settings import PARAMS, Settings, flatten
+from quantplan.settings import PARAMS, Settings, flatten
 
 
 def ignored_edits(workspace: Path, settings: Settings) -> str | None:

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from quantplan import paths
 from quantplan.artifacts import read_json, read_table
 from quantplan.checkpoint.files import Checkpoint
-from quantplan.pipeline import paths
-from quantplan.pipeline.settings import Model
+from quantplan.settings import Model
 
 if TYPE_CHECKING:
     from quantplan.checkpoint.weights import Weights

@@ -11,16 +11,16 @@ from quantplan.audit.rules import SchemeRequest
 from quantplan.checkpoint.weights import Weights, open_weights, require_decodable
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
+from quantplan.devices import choose_device
 from quantplan.errors import QuantplanError
 from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
-from quantplan.formats.limits import limits
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline.compose import current_settings
-from quantplan.pipeline.devices import choose_device
-from quantplan.pipeline.settings import Model
 from quantplan.pipeline.workspace import own_definitions
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes.limits import limits
+from quantplan.settings import Model
 
 
 def _open(model: str, revision: str | None, settings: Model, overrides: list[str]) -> Weights:

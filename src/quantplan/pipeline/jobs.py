@@ -14,12 +14,12 @@ from pathlib import Path
 from dvc.config import Config
 from filelock import FileLock, Timeout
 
+from quantplan import paths
+from quantplan.devices import Gpu, gpus
 from quantplan.errors import QuantplanError, some
-from quantplan.pipeline import paths
+from quantplan.hashes import hash_value
 from quantplan.pipeline.compose import params_of, write_params
-from quantplan.pipeline.devices import Gpu, gpus
-from quantplan.pipeline.hashes import hash_value
-from quantplan.pipeline.settings import PARAMS, Settings
+from quantplan.settings import PARAMS, Settings
 
 # The lock file and the pin keep a floating revision where the workspace has it. Other reports
 # stay behind, so that a failed job never shows the workspace's results as its own.

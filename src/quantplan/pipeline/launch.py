@@ -8,7 +8,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.settings import Engine
+from quantplan.settings import Engine
 
 
 def is_rank() -> bool:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from quantplan.pipeline import paths
+from quantplan import paths
+from quantplan.hashes import hash_path, hash_value
 from quantplan.pipeline.context import home
-from quantplan.pipeline.hashes import hash_path, hash_value
-from quantplan.pipeline.settings import PARAMS, read_yaml
+from quantplan.settings import PARAMS, read_yaml
 
 
 def scratch_folder(stage: str) -> Path:

@@ -8,14 +8,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from quantplan import paths
 from quantplan.artifacts import read_json
 from quantplan.checkpoint.digests import digest
 from quantplan.checkpoint.pin import pin
 from quantplan.data.request import check_source
-from quantplan.pipeline import paths
-from quantplan.pipeline.hashes import files_in, hash_path, versions
-from quantplan.pipeline.settings import Settings
+from quantplan.hashes import files_in, hash_path, versions
 from quantplan.project import project_root
+from quantplan.settings import Settings
 
 PACKAGE = Path(__file__).resolve().parents[1]
 IMPORT = re.compile(r"^\s*(?:from ([\w.]+) import (\([^)]*|.*)|import ([\w.]+))", re.MULTILINE)

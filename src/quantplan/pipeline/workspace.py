@@ -4,8 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from quantplan import paths
 from quantplan.errors import QuantplanError, some
-from quantplan.pipeline import paths
 from quantplan.project import project_root
 
 TEMPLATE = ("dvc.yaml", "params.yaml", "conf", ".dvc/config", ".dvc/.gitignore", ".dvcignore")

@@ -11,7 +11,7 @@ from typing import Any
 from jsonschema import Draft7Validator
 from jsonschema.exceptions import best_match
 
-from quantplan.artifacts import FORMAT_VERSION, check_version
+from quantplan.artifacts import migrated
 from quantplan.errors import QuantplanError
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.grammar import MAX_DEPTH, refuse
@@ -39,7 +39,7 @@ def _validator() -> Draft7Validator:
 
 def _check(place: str, fields: Any) -> None:
     if isinstance(fields, dict):
-        check_version(fields.get("format_version", FORMAT_VERSION), place)
+        fields = migrated("definition", fields.get("format_version", 1), fields, place)
         known = list(_validator().schema["properties"])
         for key in fields:
             if key not in known:

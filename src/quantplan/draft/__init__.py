@@ -1,0 +1,1 @@
+"""A first definition for a new architecture, from a forward pass of its tiny twin."""

@@ -1,0 +1,105 @@
+"""The small files of one run, from a folder or from a git revision."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from quantplan import paths
+from quantplan.artifacts import migrated
+from quantplan.errors import QuantplanError
+from quantplan.settings import PARAMS, flatten
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    commit: str | None = None  # read the folder as git has it there
+
+    @classmethod
+    def find(cls, name: str, workspace: Path) -> "Run":
+        """A job or workspace folder, or else a revision of the workspace's repository."""
+        folder = workspace if name == "." else Path(name)
+        if (folder / PARAMS).is_file():
+            return cls(folder)
+        commit = _git(workspace, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
+        if commit is None:
+            raise QuantplanError(
+                f"{name!r} is neither a folder with a {PARAMS} nor a git revision. Give a job "
+                "folder, a workspace, or a branch, tag or commit that has been fetched."
+            )
+        return cls(workspace, commit.decode().strip())
+
+    def _read(self, name: str) -> bytes | None:
+        if self.commit:
+            return _git(self.folder, "cat-file", "blob", f"{self.commit}:./{name}")
+        path = self.folder / name
+        return path.read_bytes() if path.is_file() else None
+
+    def _unreadable(self, name: str, error: Exception) -> QuantplanError:
+        where = f"{self.commit[:12]}:{name}" if self.commit else self.folder / name
+        cause = str(error).partition("\n")[0]
+        return QuantplanError(f"{where} cannot be read ({cause}). Restore it, or run again.")
+
+    def _yaml(self, name: str) -> dict[str, Any]:
+        try:
+            return dict(YAML(typ="safe").load(self._read(name) or b"{}"))
+        except (YAMLError, TypeError, ValueError) as error:
+            raise self._unreadable(name, error) from None
+
+    def params(self) -> dict[str, Any]:
+        return self._yaml(PARAMS.name)
+
+    def settings(self) -> dict[str, Any]:
+        """The params by dotted name. A local source is cut to its name: hashes tell the rest."""
+        return {
+            key: Path(value).name
+            if key.endswith(".source") and Path(value).is_absolute()
+            else value
+            for key, value in flatten(self.params()).items()
+            if not key.startswith("model.pins")
+        }
+
+    def token_hashes(self) -> dict[str, str]:
+        """What DVC recorded of the calibration and evaluation tokens."""
+        stages = self._yaml("dvc.lock").get("stages", {}).values()
+        hashes = {out["path"]: out.get("md5") for stage in stages for out in stage.get("outs", ())}
+        folders = (paths.CALIBRATION, paths.EVALUATION)
+        return {f.name: hashes[f.as_posix()][:12] for f in folders if hashes.get(f.as_posix())}
+
+    def report(self, stem: str) -> dict[str, Any]:
+        """reports/STEM.json; empty if the run did not get that far."""
+        name = f"reports/{stem}.json"
+        if (text := self._read(name)) is None:
+            return {}
+        try:
+            data = dict(json.loads(text))
+        except (TypeError, ValueError) as error:
+            raise self._unreadable(name, error) from None
+        return migrated(stem, data.pop("format_version", None), data, name)
+
+    def over_limit(self) -> bool:
+        limit, metrics = self.settings().get("evaluation.max_kl"), self.report("metrics")
+        return limit is not None and bool(metrics) and metrics["kl"] > float(limit)
+
+    def require_within_limit(self) -> None:
+        if self.over_limit():
+            kl, limit = self.report("metrics")["kl"], self.params()["evaluation"]["max_kl"]
+            raise QuantplanError(
+                f"KL is {kl:.4g}, above evaluation.max_kl={limit}. Use more bits, smaller groups "
+                "or another method, or raise the limit; what has been computed stays cached."
+            )
+
+    def yardstick(self) -> str:
+        """KL can be compared between runs only if this is equal: one source, one text."""
+        asked = {k: v for k, v in self.settings().items() if k.startswith("evaluation.")}
+        text = self.token_hashes().get("evaluation") or asked | {"evaluation.max_kl": None}
+        return json.dumps([self.report("pin").get("files"), text], sort_keys=True)
+
+
+def _git(folder: Path, *arguments: str) -> bytes | None:
+    done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False)
+    return None if done.returncode else done.stdout

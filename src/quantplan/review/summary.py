@@ -1,0 +1,108 @@
+"""A finished run's main figures and cautions, for the terminal and for the report."""
+
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+
+from quantplan import paths
+from quantplan.artifacts import read_table
+from quantplan.audit.estimate import cautions as audit_cautions
+from quantplan.names import size
+from quantplan.review.run import Run
+
+FALLBACKS = {
+    "starved": "saw too few tokens for statistics of their own",
+    "damping": "needed more damping than was set",
+    "rounding": "could not be solved, and were plainly rounded",
+    "unscaled": "have inputs that cannot be rescaled exactly, and were solved without that step",
+}
+
+
+class Figure(NamedTuple):
+    name: str
+    value: str
+    detail: str
+
+
+def figures(run: Run) -> list[Figure]:
+    m = run.report("metrics")
+    return [
+        Figure(
+            "KL divergence",
+            f"{m['kl']:.3g}",
+            f"95% interval {m['kl_low']:.3g} to {m['kl_high']:.3g}",
+        ),
+        Figure("KL, 99th percentile", f"{m['kl_p99']:.3g}", f"of {m['tokens']:,} tokens"),
+        Figure("Perplexity", f"{m['perplexity']:.2f}", f"source {m['source_perplexity']:.2f}"),
+        Figure("Top-1 agreement", f"{m['top1_agreement']:.1%}", "with the source"),
+        Figure(
+            "Size",
+            size(m["size_bytes"]),
+            f"{m['size_bytes'] / m['source_size_bytes']:.0%} of {size(m['source_size_bytes'])}",
+        ),
+        Figure(
+            "Bits per weight",
+            f"{m['bits_per_weight']:.2f}",
+            f"{m['quantized_bits_per_weight']:.2f} in quantized matrices",
+        ),
+    ]
+
+
+def loading(run: Run) -> str:
+    """What the stock loader did with the exported files."""
+    reload = run.report("reload")
+    if reload["loaders"]["transformers"] != "passed":
+        return f"Not proved to load: {reload['reason']}."
+    layers = "" if reload["layers"] == "all" else ", cut to one layer of each layout,"
+    return f"The exported files{layers} were {reload['reason']}, and gave the expected logits."
+
+
+def cautions(run: Run) -> list[str]:
+    notes = audit_cautions(run.report("coverage"))
+    if run.report("reload")["loader"] == "vllm":
+        notes.append("The files follow vLLM's rules, but vLLM itself was not tried.")
+    if run.params()["evaluation"]["source"] == "generated":
+        notes.append(
+            "Scored on text that the source model generated, so perplexity cannot be compared "
+            "with published figures. Set evaluation.source to use your own."
+        )
+    modules = read_table(run.folder / paths.MODULES)
+    if (overlap := run.report("metrics")["overlap"])["flagged"] and any(
+        modules["tokens"].to_pylist()
+    ):
+        notes.append(
+            f"{overlap['fraction']:.0%} of the evaluation text is also calibration text, which "
+            "flatters these figures."
+        )
+    fallbacks = modules["fallback"].drop_null()
+    for kind, count in sorted(Counter(fallbacks.to_pylist()).items()):
+        notes.append(f"{count:,} of the matrices {FALLBACKS.get(kind, f'fell back ({kind})')}.")
+    return notes
+
+
+def plain_console() -> Console:
+    """Brackets and colons in users' names are not markup."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def print_summary(root: Path) -> None:
+    run, console = Run(root), plain_console()
+    grid = Table(box=None, show_header=False, pad_edge=False)
+    grid.add_column()
+    grid.add_column(justify="right", style="bold")
+    grid.add_column(style="dim")
+    for figure in figures(run):
+        grid.add_row(*figure)
+    console.print("", grid, "", sep="\n")
+    lines = [
+        loading(run),
+        *(f"Note: {note}" for note in cautions(run)),
+        f"\nReport:     {root / paths.REPORT}",
+        f"Checkpoint: {root / paths.QUANTIZED} (part of the cache: do not edit it)",
+        f"To copy it: quantplan save --from {shlex.quote(str(root))} DEST",
+    ]
+    console.print("\n".join(lines), soft_wrap=True)

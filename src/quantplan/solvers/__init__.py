@@ -1,0 +1,1 @@
+"""From tensors to tensors: statistics, Hessians, rounding and its kernels."""

@@ -1,0 +1,56 @@
+"""The fastest kernels that give the reference's answers on a device."""
+
+import logging
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+
+import torch
+
+from quantplan.solvers.kernels import reference
+from quantplan.solvers.kernels.reference import Spacing
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def kernels_for(device: torch.device) -> ModuleType:
+    """A module with `search` and `sweep`. Compilers are slow to import, so they come only now."""
+    if device.type == "cuda" and find_spec("triton") is None:
+        log.warning("Triton is not installed, so solving uses plain torch, which is slower.")
+        return reference
+    fused = import_module(f"quantplan.solvers.kernels.{device.type}")
+    try:
+        if agrees(fused, device):
+            return fused
+    except Exception as error:  # Triton needs a C compiler, which many containers lack
+        log.warning("The fused kernels do not build (%s), so solving uses plain torch.", error)
+        return reference
+    log.warning("The fused kernels are wrong on %s, so solving uses plain torch.", device)
+    return reference
+
+
+def agrees(fused: ModuleType, device: torch.device) -> bool:
+    """Compare with the reference on a small problem that fills no tile evenly.
+
+    Its numbers are short binary fractions, so that the order of a sum cannot change a level.
+    """
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(low: int, high: int, *shape: int) -> torch.Tensor:
+        return torch.randint(low, high, shape, generator=generator).to(device)
+
+    v, d = draw(-160, 160, 2, 24, 37) / 16, draw(1, 9, 2, 24) / 4
+    steps, lows = 2.0 ** draw(-1, 2, 2, 2, 2, 37), draw(-6, -3, 2, 2, 2, 37).float()
+    b, group = (draw(-4, 5, 2, 12, 12) / 8).triu(1), draw(0, 2, 2, 12)
+
+    def answers(kernels: ModuleType, spacing: Spacing) -> list[torch.Tensor]:
+        swept = kernels.sweep(v[:, :12], v[:, 12:] / 4, b, steps[0], lows[0], group, spacing)
+        return [kernels.search(v, d, steps, lows, spacing), *swept]
+
+    return all(
+        torch.allclose(ours, theirs)
+        for spacing in (Spacing(15.0, 1.0, 0.0), Spacing(12.0, 0.5, 0.5))
+        for ours, theirs in zip(answers(fused, spacing), answers(reference, spacing), strict=True)
+    )

@@ -1,0 +1,94 @@
+"""The inner loops in Triton. A program holds a tile of rows in registers."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from quantplan.solvers.kernels import reference
+from quantplan.solvers.kernels.reference import Spacing
+
+SEARCH_TILE = {"COLUMNS": 16, "ROWS": 128}
+SWEEP_ROWS = 32
+OPTIONS = {"enable_fp_fusion": False}  # its default differs between releases, and so would codes
+
+EXPONENT_BITS = tl.constexpr(reference.EXPONENT_BITS)
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a float32 no bits for a fraction
+
+
+def search(v: Tensor, d: Tensor, steps: Tensor, lows: Tensor, spacing: Spacing) -> Tensor:
+    candidates, count, groups, rows = steps.shape
+    losses = v.new_empty(steps.shape)
+    inputs = (t.contiguous() for t in (v, d, steps, lows))
+    sizes = (candidates, count * groups, v.shape[1] // groups, rows)
+    programs = (candidates * count * groups, triton.cdiv(rows, SEARCH_TILE["ROWS"]))
+    with torch.cuda.device_of(v):
+        search_kernel[programs](*inputs, losses, *sizes, *spacing, **SEARCH_TILE, **OPTIONS)
+    return losses
+
+
+def sweep(
+    t: Tensor, v: Tensor, b: Tensor, steps: Tensor, lows: Tensor, group: Tensor, spacing: Spacing
+) -> tuple[Tensor, Tensor]:
+    count, block, rows = t.shape
+    levels, errors = t.new_empty(t.shape), t.new_empty(t.shape)
+    inputs = (x.contiguous() for x in (t, v, b, steps, lows, group))
+    tile = {"COLUMNS": triton.next_power_of_2(block), "ROWS": SWEEP_ROWS}
+    with torch.cuda.device_of(v):
+        sweep_kernel[triton.cdiv(rows, SWEEP_ROWS), count](
+            *inputs, levels, errors, block, steps.shape[1], rows, *spacing, **tile, **OPTIONS
+        )
+    return levels, errors
+
+
+@triton.jit
+def _nearest(u, low, span, finest, relative):  # type: ignore[no-untyped-def]
+    u = tl.minimum(tl.maximum(u, low), low + span)
+    octave = (u.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
+    gap = tl.maximum(octave * relative, finest)
+    return (tl.div_rn(u, gap) + ROUNDER - ROUNDER) * gap
+
+
+@triton.jit
+def search_kernel(  # type: ignore[no-untyped-def]
+    v, d, steps, lows, losses, candidates, groups, width, rows, span, finest, relative,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    # Neighbouring programs try different scales on one group, which they find in the cache.
+    task = tl.program_id(0).to(tl.int64)
+    candidate, group = task % candidates, task // candidates
+    row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    live = row < rows
+    at = (candidate * groups + group) * rows + row
+    step, low = tl.load(steps + at, live, 1.0)[None, :], tl.load(lows + at, live, 0.0)[None, :]
+    loss = tl.zeros((COLUMNS, ROWS), tl.float32)
+    for start in range(0, width, COLUMNS):
+        offset = start + tl.arange(0, COLUMNS)[:, None]
+        column, inside = group * width + offset, offset < width
+        x = tl.load(v + column * rows + row[None, :], inside & live[None, :], 0.0)
+        error = x - _nearest(x / step, low, span, finest, relative) * step
+        loss += tl.load(d + column, inside, 0.0) * (error * error)
+    tl.store(losses + at, tl.sum(loss, 0), live)
+
+
+@triton.jit
+def sweep_kernel(  # type: ignore[no-untyped-def]
+    t, v, b, steps, lows, group, levels, errors, block, groups, rows, span, finest, relative,
+    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+):  # fmt: skip
+    matrix = tl.program_id(1).to(tl.int64)
+    row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[:, None]
+    live, first = row < rows, matrix * block
+    aims = tl.load(
+        t + (first + column) * rows + row[None, :], (column < block) & live[None, :], 0.0
+    )
+    for j in range(block):
+        scale_at = (matrix * groups + tl.load(group + first + j)) * rows + row
+        step, low = tl.load(steps + scale_at, live, 1.0), tl.load(lows + scale_at, live, 0.0)
+        aim = tl.sum(tl.where(column == j, aims, 0.0), 0)
+        level = _nearest(tl.div_rn(aim, step), low, span, finest, relative)
+        at = (first + j) * rows + row
+        error = tl.load(v + at, live, 0.0) - level * step
+        tl.store(levels + at, level, live)
+        tl.store(errors + at, error, live)
+        aims += tl.load(b + (first + j) * block + column, column < block, 0.0) * error[None, :]

@@ -1,0 +1,1 @@
+"""Edits to a model's weights that keep its function."""
