@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from quantplan.errors import QuantplanError
+from quantplan.errors import QuantplanError, is_transient
 from quantplan.model import experts
 from quantplan.model.twin import build_twin, twin_tokens
 from quantplan.plan.definition import Definition
@@ -70,6 +70,8 @@ def prove_shared_inputs(
             seen = {n: stack.enter_context(_recording(m, shared_plan)) for n, m in layers.items()}
             twin(input_ids=twin_tokens(), use_cache=False)
     except Exception as error:  # Any model code may run here, and sharing only saves time.
+        if is_transient(error):
+            raise
         logger.warning("No inputs will be shared, because the tiny twin did not run: %s", error)
         reason = f"the tiny twin did not run ({type(error).__name__})"
         return {"status": "not tried", "reason": reason, "claims": [], "groups": []}

@@ -11,13 +11,13 @@ import httpx2
 import huggingface_hub as hf
 from huggingface_hub import errors, utils
 
-from quantplan.errors import QuantplanError
+from quantplan.errors import QuantplanError, TransientError
 
 Listing = dict[str, dict[str, Any]]  # by file name: its "size" and "hash"
 TIMEOUT = 30  # seconds of silence after which a range request is tried again
 
 
-class Unreachable(QuantplanError):
+class Unreachable(TransientError):
     """The Hub gave no answer, as opposed to a refusal."""
 
 
@@ -124,7 +124,7 @@ def _explained(repo: str, what: str) -> Iterator[None]:
     ) as error:
         raise _failure(error, what) from None
     except OSError as error:
-        raise QuantplanError(
+        raise TransientError(
             f"Could not store {what}: {error.strerror or 'the download was cut short'}. "
             "Check the free space under HF_HOME and run again."
         ) from None
