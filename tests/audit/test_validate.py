@@ -295,5 +295,5 @@ def test_a_run_that_barely_shrinks_the_model_says_so(llama):
     ],
 )
 def test_settings_that_contradict_each_other_are_refused(settings):
-    with pytest.raises(QuantplanError, match="scheme"):
+    with pytest.raises(ValueError, match=r"scheme\."):
         SchemeRequest(**settings)

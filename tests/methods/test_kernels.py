@@ -9,7 +9,7 @@ import pytest
 import torch
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
 
-from quantplan.grids.grid import Fp8Grid
+from quantplan.grids.minifloat import Fp8Grid
 from quantplan.methods import gptq
 from quantplan.solvers.kernels import choose, cpu, reference
 

@@ -19,22 +19,6 @@ LIBRARY_BYTES = 700 * 10**6  # torch, transformers and the kernels, once they ar
 EXPERT_SOLVE_BYTES = 2**32  # for a chunk of experts on a GPU; a CPU takes a sixteenth of that
 
 
-def _scale_bytes(target: Target) -> int:
-    scheme = target.scheme
-    groups = target.columns // scheme.group_width(target.columns)
-    each = FLOAT_BYTES[scheme.scale_dtype] if scheme.grid in ("int", "fp8") else 1
-    zeros = 0 if scheme.symmetric else -(-target.rows * scheme.bits // 32) * 4 * groups
-    return target.rows * groups * each + zeros
-
-
-def packed_bytes(target: Target) -> int:
-    """The size of a matrix as compressed-tensors. Other formats are slightly larger."""
-    bits = target.columns * target.scheme.bits
-    row = -(-bits // 32) * 4 if target.scheme.grid == "int" else bits // 8
-    extra = {"int": 16, "nvfp4": 4}.get(target.scheme.grid, 0)  # its shape, or its global scale
-    return target.rows * row + _scale_bytes(target) + extra
-
-
 def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes: int) -> int:
     """What `gptq` or `drift` needs when all activations spill. Experts come a few at a time."""
     layers: Counter[int | None] = Counter()
@@ -77,7 +61,7 @@ def _obstacle(
     for target in targets:
         roles = specs[target.name].roles if target.name in specs else ()
         if "o" in roles or "down" in roles:
-            group = max(target.scheme.group_size, 1)
+            group = target.scheme.column_multiple
             if target.columns % (degree * group):
                 return f"{collapse(target.name)}: {target.columns} columns do not split" + (
                     f" into whole groups of {group}" if group > 1 else ""
@@ -95,11 +79,11 @@ def dry_run(
     config: Config,
 ) -> dict[str, Any]:
     weights = sum(target.rows * target.columns for target in targets)
-    packed = sum(map(packed_bytes, targets))
+    packed = sum(t.scheme.packed_bytes(t.rows, t.columns) for t in targets)
     output = (
         packed + bytes_of(coverage, "kept") + coverage["weights_to_decode"] * FLOAT_BYTES[dtype]
     )
-    codes = weights + sum(map(_scale_bytes, targets))  # a byte to a weight, until it is exported
+    codes = sum(t.scheme.unpacked_bytes(t.rows, t.columns) for t in targets)
     text = config.get("text_config") or config
     unlike = [target for target in targets if not target.expert]
     obstacles = {degree: _obstacle(degree, unlike, specs, text) for degree in DEGREES}
@@ -108,7 +92,8 @@ def dry_run(
         "bits_per_weight": round(8 * packed / weights, 4),
         "memory_bytes": _memory(coverage, targets, FLOAT_BYTES[dtype]),
         "activation_bytes_per_token": _activations(targets, FLOAT_BYTES[dtype]),
-        "disk_bytes": coverage["bytes"] + codes + output,
+        # DVC's cache holds a second copy of each, unless the file system can share their blocks.
+        "disk_bytes": coverage["bytes"] + 2 * (codes + output),
         "tensor_parallel": [1, *(degree for degree, why in obstacles.items() if not why)],
         "tensor_parallel_obstacles": {str(d): why for d, why in obstacles.items() if why},
     }
@@ -145,7 +130,8 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
         f"Bits per weight  {estimate['bits_per_weight']:.2f} in those matrices, with their scales",
         f"Memory           about {size(least + waiting)} for gptq and {size(least + 2 * waiting)} "
         f"for drift at 64 x 512 tokens; {size(least)} if activations spill",
-        f"Disk             about {size(estimate['disk_bytes'])} for source, codes and output",
+        f"Disk             about {size(estimate['disk_bytes'])} for the source, and for codes and "
+        "output twice, with DVC's copies",
         f"Tensor parallel  {degrees}",
     ]
     if unloaded := coverage["regions"].get("unloaded"):

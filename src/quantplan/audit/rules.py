@@ -2,65 +2,87 @@
 
 import fnmatch
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import field
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field
+from pydantic.dataclasses import dataclass
 
 from quantplan.errors import QuantplanError, some
+from quantplan.grids.spec import Spec, spec_of
 from quantplan.names import collapse, distinct, nearest
 from quantplan.targets import Scheme
 
 AUTO_GROUPS = (128, 64, 32)
-# What each float grid fixes: its bits, and its group size.
-FLOAT_GRIDS = {"fp8": (8, -1), "nvfp4": (4, 16), "mxfp4": (4, 32)}
+DEFAULT_BITS = 4
+CLOSED = ConfigDict(extra="forbid")
+
+Bits = Annotated[int, Field(strict=True, ge=2, le=8)]
+GroupSize = Annotated[int, Field(strict=True, ge=1)] | Literal[-1, "auto"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, config=CLOSED)
+class Rule:
+    """Changes the scheme of the modules whose names match a glob. The last rule to match wins."""
+
+    match: Annotated[str, Field(min_length=1)]
+    bits: Bits | None = None
+    group_size: GroupSize | None = None
+    skip: bool | None = None
+
+    def get(self, name: str) -> Any:
+        return getattr(self, name)
+
+    def items(self) -> Any:
+        return vars(self).items()
+
+
+@dataclass(frozen=True, config=CLOSED)
 class SchemeRequest:
-    """The `scheme` settings. A rule has `match`, and may set `bits`, `group_size` or `skip`."""
+    """The `scheme` settings. What the grid fixes is filled in."""
 
     grid: str = "int"
-    bits: int | None = None  # 4, or what the grid fixes
-    group_size: int | str = "auto"
+    bits: Bits | None = None  # 4, or what the grid fixes
+    group_size: GroupSize = "auto"
     symmetric: bool = True
     signed_scales: bool = False
-    rules: Sequence[Mapping[str, Any]] = ()
+    rules: list[Rule] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        if self.grid != "int" and not self.symmetric:
+        spec = spec_of(self.grid, "scheme.grid")
+        if not (spec.adjustable or self.symmetric):
             raise QuantplanError(f"{self.grid} has no zero points. Set scheme.symmetric=true.")
-        self._check("scheme", self.bits, self.group_size)
+        _check_fixed("scheme", spec, self.bits, self.group_size)
         for index, rule in enumerate(self.rules):
             where = f"scheme.rules[{index}]"
-            if rule.get("skip") and (rule.get("bits") or rule.get("group_size")):
+            if rule.skip and (rule.bits or rule.group_size):
                 raise QuantplanError(f"{where} both skips and sets a scheme. Keep one of the two.")
-            self._check(where, rule.get("bits"), rule.get("group_size"))
+            _check_fixed(where, spec, rule.bits, rule.group_size)
+        object.__setattr__(self, "bits", self.bits or spec.bits or DEFAULT_BITS)
+        object.__setattr__(self, "group_size", spec.group_size or self.group_size)
 
-    def _check(self, where: str, bits: int | None, group_size: int | str | None) -> None:
-        if self.grid not in FLOAT_GRIDS:
-            return
-        own_bits, own_group = FLOAT_GRIDS[self.grid]
-        if bits not in (None, own_bits):
-            raise QuantplanError(f"{where}.bits is {bits}, but {self.grid} has {own_bits}.")
-        if group_size not in (None, "auto", own_group):
-            raise QuantplanError(
-                f"{where}.group_size is {group_size}, but {self.grid} has {own_group}."
-            )
+
+def _check_fixed(where: str, spec: Spec, bits: int | None, group_size: int | str | None) -> None:
+    if spec.bits and bits not in (None, spec.bits):
+        raise QuantplanError(f"{where}.bits is {bits}, but {spec.name} has {spec.bits}.")
+    if spec.group_size and group_size not in (None, "auto", spec.group_size):
+        raise QuantplanError(
+            f"{where}.group_size is {group_size}, but {spec.name} has {spec.group_size}."
+        )
 
 
 def _matching(glob: str, names: Collection[str]) -> list[str]:
     return list(filter(re.compile(fnmatch.translate(glob)).match, names))
 
 
-def _check_idle(
-    index: int, rule: Mapping[str, Any], candidates: Collection[str], kept: Collection[str]
-) -> None:
+def _check_idle(index: int, rule: Rule, candidates: Collection[str], kept: Collection[str]) -> None:
     """A rule that matches no candidate is a mistake, unless it skips what is kept anyway."""
-    glob = rule["match"]
+    glob = rule.match
     start = f"scheme.rules[{index}] ({glob!r}) matches"
     beneath = _matching(f"{glob}.*", candidates)
     if (already := _matching(glob, kept)) and not beneath:
-        if rule.get("skip"):
+        if rule.skip:
             return
         raise QuantplanError(
             f"{start} only modules that the definition keeps: {some(distinct(already))}. "
@@ -77,10 +99,10 @@ def match_rules(
     request: SchemeRequest, candidates: Collection[str], head: str | None, kept: Collection[str]
 ) -> list[list[str]]:
     """The modules that each rule matches. The head takes part once a rule singles it out."""
-    matches = [_matching(rule["match"], candidates) for rule in request.rules]
-    on_head = [bool(head and _matching(rule["match"], [head])) for rule in request.rules]
+    matches = [_matching(rule.match, candidates) for rule in request.rules]
+    on_head = [bool(head and _matching(rule.match, [head])) for rule in request.rules]
     requested = any(
-        hit and not names and not rule.get("skip")
+        hit and not names and not rule.skip
         for rule, hit, names in zip(request.rules, on_head, matches, strict=True)
     )
     for index, rule in enumerate(request.rules):
@@ -91,7 +113,7 @@ def match_rules(
     return matches
 
 
-def _require_division(size: int, columns: Mapping[str, int], grid: str) -> None:
+def _require_division(size: int, columns: Mapping[str, int], spec: Spec) -> None:
     misfits = [name for name, width in columns.items() if size != -1 and width % size]
     if not misfits:
         return
@@ -101,39 +123,33 @@ def _require_division(size: int, columns: Mapping[str, int], grid: str) -> None:
     named = some(f"{collapse(name)} ({columns[name]} columns)" for name in distinct(misfits))
     raise QuantplanError(
         f"Groups of {size} do not divide {named}. "
-        f"{remedy if grid == 'int' else 'Give'} these modules a rule in scheme.rules."
+        f"{remedy if spec.adjustable else 'Give'} these modules a rule in scheme.rules."
     )
 
 
 def resolve_schemes(
-    request: SchemeRequest,
-    columns: Mapping[str, int],
-    rules: Mapping[str, Mapping[str, Any]],
-    scale_dtype: str,
+    request: SchemeRequest, columns: Mapping[str, int], rules: Mapping[str, Rule], scale_dtype: str
 ) -> dict[str, Scheme]:
     """A scheme for each module in `columns`, given the rule that won it, if any."""
-    own_bits, own_group = FLOAT_GRIDS.get(request.grid, (4, None))
+    spec, no_rule = spec_of(request.grid), Rule("*")
     by_size: dict[int | str, dict[str, int]] = {}
     for name, width in columns.items():
-        size = rules.get(name, {}).get("group_size") or request.group_size
+        size = spec.group_size or rules.get(name, no_rule).group_size or request.group_size
         by_size.setdefault(size, {})[name] = width
-    signed = request.signed_scales and request.symmetric and request.grid == "int"
+    signed = request.signed_scales and request.symmetric and spec.adjustable
     schemes = {}
     for asked, widths in by_size.items():
         dividing = (g for g in AUTO_GROUPS if not any(w % g for w in set(widths.values())))
-        size = asked if isinstance(asked, int) else own_group or next(dividing, AUTO_GROUPS[-1])
-        _require_division(size, widths, request.grid)
+        size = asked if isinstance(asked, int) else next(dividing, AUTO_GROUPS[-1])
+        _require_division(size, widths, spec)
         by_bits = {
             bits: Scheme(request.grid, bits, size, request.symmetric, signed, scale_dtype)
             for bits in range(2, 9)
         }
         for name in widths:
-            schemes[name] = by_bits[rules.get(name, {}).get("bits") or request.bits or own_bits]
+            schemes[name] = by_bits[rules.get(name, no_rule).bits or request.bits or DEFAULT_BITS]
     return schemes
 
 
 def scheme_label(scheme: Scheme) -> str:
-    """`int4 g64 asymmetric`."""
-    words = [f"int{scheme.bits}" if scheme.grid == "int" else scheme.grid]
-    words.append("per row" if scheme.group_size == -1 else f"g{scheme.group_size}")
-    return " ".join(words if scheme.symmetric else [*words, "asymmetric"])
+    return scheme.label

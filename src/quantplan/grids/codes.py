@@ -1,63 +1,93 @@
 """A quantized matrix in the one convention that methods write and formats read."""
 
-import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
-from quantplan.artifacts import format_version, migrated
+from quantplan.grids.base import Grid, Parts, Scales
+from quantplan.grids.registry import family_of, make_grid
 from quantplan.targets import Scheme
 
-E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-"""The magnitudes of a 4-bit float, by code. Bit 3 is the sign."""
+RANDOM_LIMIT = 0.125  # no random weight is larger
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Codes:
-    """One matrix [N, K], or a stack [E, N, K], with G scales to a row.
-
-    | grid  | codes (uint8)           | scales                        | weight                 |
-    | int   | 0 to 2^bits - 1         | `scheme.scale_dtype`          | (code - zero) · scale  |
-    | fp8   | the bits of an E4M3     | `scheme.scale_dtype`          | value · scale          |
-    | nvfp4 | the bits of an E2M1     | float8_e4m3fn                 | value · scale / global |
-    | mxfp4 | the bits of an E2M1     | uint8: the exponent plus 127  | value · 2^exponent     |
-    """
+    """One matrix [N, K], or a stack [E, N, K], as the parts that `scheme.parts` lists."""
 
     scheme: Scheme
-    codes: Tensor  # [..., N, K]
-    scales: Tensor  # [..., N, G]
-    zeros: Tensor | None = None  # [..., N, G] uint8; None means 2^(bits - 1)
-    global_scale: Tensor | None = None  # [..., 1, 1] float32
+    parts: Parts
+
+    def __init__(self, scheme: Scheme, parts: Any, *old: Any, **named: Any) -> None:
+        if isinstance(parts, Tensor):
+            parts = dict(zip(("codes", "scales", "zeros"), (parts, *old), strict=False))
+        object.__setattr__(self, "scheme", scheme)
+        object.__setattr__(
+            self, "parts", {k: v for k, v in {**parts, **named}.items() if v is not None}
+        )
+
+    @property
+    def zeros(self) -> Any:
+        return self.parts.get("zeros")
+
+    @property
+    def global_scale(self) -> Any:
+        return self.parts.get("global_scale")
+
+    def tensors(self) -> dict[str, Tensor]:
+        return dict(self.parts)
+
+    @staticmethod
+    def encode(grid: Grid, levels: Tensor, scales: Scales) -> "Codes":
+        """Store levels [E, K, N]."""
+        return Codes(grid.scheme, type(grid).encode(grid, levels, scales))
+
+    @property
+    def codes(self) -> Tensor:
+        """uint8 [..., N, K]."""
+        return self.parts["codes"]
+
+    @property
+    def scales(self) -> Tensor:
+        """[..., N, G], as stored."""
+        return self.parts["scales"]
 
     def levels(self) -> Tensor:
-        """Each weight in units of its scale: float32 [..., N, G, K / G]."""
-        codes = self.codes.unflatten(-1, (self.scales.shape[-1], -1))
-        if self.scheme.grid == "int":
-            middle = 2 ** (self.scheme.bits - 1)
-            return codes.float() - (middle if self.zeros is None else self.zeros[..., None])
-        if self.scheme.grid == "fp8":
-            return codes.view(torch.float8_e4m3fn).float()
-        return torch.tensor([*E2M1, *(-v for v in E2M1)], device=codes.device)[codes.int()]
+        return family_of(self.scheme).levels(self.scheme, self.parts)
 
     def steps(self) -> Tensor:
         """The scales as numbers: float32 [..., N, G]."""
-        if self.scheme.grid == "mxfp4":
-            return torch.exp2(self.scales.float() - 127)
-        if self.global_scale is not None:
-            return self.scales.float() / self.global_scale
-        return self.scales.float()
+        return family_of(self.scheme).steps(self.parts)
 
-    def dequantize(self) -> Tensor:
-        """The weights that the codes stand for: float32 [..., N, K]."""
-        return (self.levels() * self.steps()[..., None]).flatten(-2)
+    def dequantize(self, factors: Tensor | None = None) -> Tensor:
+        """The weights, float32 [..., N, K]. `factors` multiply them: see `unit_factors`."""
+        return family_of(self.scheme).decode(self.scheme, self.parts, factors)
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+    def unit_factors(self) -> Tensor:
+        """Ones [..., N, S], one for each equal run of a row whose scale can be trained."""
+        return torch.ones_like(self.steps())
+
+    def rescaled(self, factors: Tensor) -> "Codes":
+        """The same codes, with the stored scales nearest to these times positive `factors`."""
+        changed = family_of(self.scheme).rescaled(self.scheme, self.parts, factors)
+        return Codes(self.scheme, {**self.parts, **changed})
+
+    def valid(self, rows: int, columns: int) -> bool:
+        """Whether this is a matrix of that size, all finite, with no entry too wide to pack."""
+        wanted = self.scheme.parts(rows, columns)
+        if {name: part.shape for name, part in wanted.items()} != {
+            name: tensor.shape for name, tensor in self.parts.items()
+        }:
+            return False
+        for name, tensor in self.parts.items():
+            if not tensor.is_floating_point():
+                least = -(2 ** (wanted[name].bits - 1)) if tensor.is_signed() else 0
+                if int(tensor.min()) < least or int(tensor.max()) >= least + 2 ** wanted[name].bits:
+                    return False
+        return all(extreme.isfinite() for extreme in self.dequantize().aminmax())
 
     def to(self, device: str | torch.device) -> "Codes":
         return self._map(lambda tensor: tensor.to(device))
@@ -68,54 +98,61 @@ class Codes:
 
     def rows(self, start: int, stop: int) -> "Codes":
         """The matrix [..., stop - start, K] made of some of the rows."""
-        cut = self._map(lambda tensor: tensor[..., start:stop, :])
-        return replace(cut, global_scale=self.global_scale)
+        return self._map(lambda tensor: tensor[..., start:stop, :], lambda whole: whole)
 
     def merged(self) -> "Codes":
         """Row blocks [E, n, K] with one global scale, as the stack of one matrix [1, E · n, K]."""
-        whole = self._map(lambda tensor: tensor.flatten(0, 1)[None])
-        return replace(whole, global_scale=self._map(lambda tensor: tensor[:1]).global_scale)
+        return self._map(lambda tensor: tensor.flatten(0, 1)[None], lambda whole: whole[:1])
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> "Codes":
-        return Codes(self.scheme, **{name: change(t) for name, t in self.tensors().items()})
+    @staticmethod
+    def joined(pieces: Sequence["Codes"], axis: int) -> "Codes":
+        """Stacks [E, N, K] as one: more matrices along axis 0, or more rows along axis 1."""
+        first, parts = pieces[0], {}
+        for part in first.scheme.layout:
+            # What describes a whole matrix is the same in every piece of its rows.
+            taken = pieces[:1] if axis == 1 and part.per == "matrix" else pieces
+            parts[part.name] = torch.cat([piece.parts[part.name] for piece in taken], axis)
+        return Codes(first.scheme, parts)
+
+    def _map(
+        self, change: Callable[[Tensor], Tensor], whole: Callable[[Tensor], Tensor] | None = None
+    ) -> "Codes":
+        """`whole`, if given, changes the parts that describe a whole matrix."""
+        changes = {p.name: whole for p in self.scheme.layout if whole and p.per == "matrix"}
+        return Codes(self.scheme, {n: changes.get(n, change)(t) for n, t in self.parts.items()})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Travel between ranks as bytes, since torch cannot unpickle a float8 tensor."""
+        raw = {n: (t.contiguous().view(torch.uint8), t.dtype) for n, t in self.parts.items()}
+        return _from_bytes, (self.scheme, raw)
 
 
-def write_codes(path: Path, codes: dict[str, Codes], floats: dict[str, Tensor]) -> None:
-    """Store matrices by target name, and changed float tensors by the key to write them under."""
-    tensors = {f"{name}:{part}": t for name, c in codes.items() for part, t in c.tensors().items()}
-    tensors |= {f"{key}:float": tensor for key, tensor in floats.items()}
-    schemes = {name: asdict(c.scheme) for name, c in codes.items()}
-    # One entry, because safetensors writes several in an order that changes from run to run.
-    fields = {"format_version": format_version("codes"), "schemes": schemes}
-    header = json.dumps(fields, sort_keys=True)
-    copies = {
-        k: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for k, t in tensors.items()
-    }
-    save_file(copies, path, {"quantplan": header})
+def _from_bytes(scheme: Scheme, raw: dict[str, tuple[Tensor, torch.dtype]]) -> Codes:
+    return Codes(scheme, {name: data.view(dtype) for name, (data, dtype) in raw.items()})
 
 
-class CodeStore:
-    """A folder of `write_codes` files, read one tensor at a time."""
+def random_codes(scheme: Scheme, rows: int, columns: int, generator: torch.Generator) -> Codes:
+    """The codes [N, K] of random weights of about 0.05, whose groups differ in size and centre.
 
-    def __init__(self, folder: Path) -> None:
-        self.schemes: dict[str, Scheme] = {}
-        self._files: dict[str, Path] = {}
-        for path in sorted(folder.glob("*.safetensors")):
-            with safe_open(path, "pt") as file:
-                header = json.loads(file.metadata()["quantplan"])
-                self._files |= dict.fromkeys(file.keys(), path)
-            header = migrated("codes", header["format_version"], header, path)
-            self.schemes |= {name: Scheme(**s) for name, s in header["schemes"].items()}
-        self.float_keys = [k.removesuffix(":float") for k in self._files if k.endswith(":float")]
+    Any two results agree on a scale that a whole matrix shares.
+    """
+    width = scheme.group_width(columns)
 
-    def _read(self, key: str) -> Tensor:
-        with safe_open(self._files[key], "pt") as file:
-            return file.get_tensor(key)
+    def uniform(size: int) -> Tensor:
+        return torch.rand(1, columns // width, size, rows, generator=generator) * 2 - 1
 
-    def codes(self, name: str) -> Codes:
-        parts = ("codes", "scales", "zeros", "global_scale")
-        found = {p: self._read(f"{name}:{p}") for p in parts if f"{name}:{p}" in self._files}
-        return Codes(self.schemes[name], **found)
+    sizes = RANDOM_LIMIT * (0.6 + 0.2 * uniform(1))
+    weights = ((uniform(width) + uniform(1) / 4) * sizes).flatten(1, 2)
+    grid = make_grid(scheme, weights, torch.tensor([RANDOM_LIMIT]))
+    scales = grid.plain()
+    return Codes.encode(grid, grid.round(weights, scales)[0], scales)[0]
 
-    def changed(self, key: str) -> Tensor:
-        return self._read(f"{key}:float")
+
+def __getattr__(name: str) -> Any:
+    from quantplan.grids import e2m1, store
+
+    if name == "E2M1":
+        return e2m1.MAGNITUDES
+    if name in ("CodeStore", "write_codes"):
+        return getattr(store, name)
+    raise AttributeError(name)

@@ -7,7 +7,7 @@ forward, so it cannot know which scale they will happen to fit.
 import torch
 from torch import Tensor
 
-from quantplan.grids.grid import Grid, Rounded
+from quantplan.grids.base import Grid, Rounded
 from quantplan.solvers.hessian import Hessian
 from quantplan.solvers.kernels.choose import kernels_for
 

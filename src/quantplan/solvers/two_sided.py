@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from quantplan.grids.grid import Rounded
+from quantplan.grids.base import Rounded
 
 TURNS = 64  # rows of one turn cannot make up for each other, but they are rounded at once
 LEAST_ROWS = 8  # fewer to a turn would leave the kernels idle

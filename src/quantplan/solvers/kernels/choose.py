@@ -8,8 +8,8 @@ from types import ModuleType
 
 import torch
 
+from quantplan.grids.levels import Spacing
 from quantplan.solvers.kernels import reference
-from quantplan.solvers.kernels.reference import Spacing
 
 log = logging.getLogger(__name__)
 

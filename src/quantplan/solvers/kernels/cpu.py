@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantplan.solvers.kernels.reference import EXPONENT_BITS, Spacing
+from quantplan.grids.levels import EXPONENT_BITS, Spacing
 
 TILE = 128  # rows that a thread takes at a time: a block of them stays in its first-level cache
 

@@ -5,14 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from quantplan.solvers.kernels import reference
-from quantplan.solvers.kernels.reference import Spacing
+from quantplan.grids import levels as kinds
+from quantplan.grids.levels import Spacing
 
 SEARCH_TILE = {"COLUMNS": 16, "ROWS": 128}
 SWEEP_ROWS = 32
 OPTIONS = {"enable_fp_fusion": False}  # its default differs between releases, and so would codes
 
-EXPONENT_BITS = tl.constexpr(reference.EXPONENT_BITS)
+EXPONENT_BITS = tl.constexpr(kinds.EXPONENT_BITS)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a float32 no bits for a fraction
 
 
