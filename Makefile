@@ -5,8 +5,9 @@ WORKERS ?= 2
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+LLAMA_CPP := 9222
 
-.PHONY: run test test-all lint
+.PHONY: run test test-all lint engines
 
 run: $(VENV)/.run
 	$(BIN)/dvc repro
@@ -22,6 +23,17 @@ lint: $(VENV)/.test
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
+
+# The engines that run our files. Without them, the tests that need one are skipped.
+engines: .engines/llama.cpp/.b$(LLAMA_CPP)
+
+.engines/llama.cpp/.b$(LLAMA_CPP):
+	@command -v micromamba >/dev/null || { echo "make engines needs micromamba. Install it, or" \
+		"put your own build of llama.cpp on the PATH." >&2; exit 1; }
+	rm -rf $(@D)
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --override-channels \
+		--channel conda-forge 'llama.cpp=$(LLAMA_CPP)=cpu*'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
