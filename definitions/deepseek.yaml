@@ -8,6 +8,37 @@ replace:
   self_attn:
     [q_a_proj:0:q:in=x, q_proj:0:q:in=x, kv_a_proj_with_mqa:0:k:v:in=x, q_b_proj:1:q,
      kv_b_proj:1:k:v, o_proj:2:o, q_a_layernorm:!, kv_a_layernorm:!]
+gguf:
+  # llama.cpp attends in the latent space, with one head of keys for all queries.
+  deepseek_v3:
+    like: glm4_moe
+    architecture: deepseek2
+    keys:
+      attention.head_count_kv: 1
+      attention.q_lora_rank: q_lora_rank or 0
+      attention.kv_lora_rank: kv_lora_rank
+      attention.key_length: kv_lora_rank + qk_rope_head_dim
+      attention.value_length: kv_lora_rank
+      attention.key_length_mla: qk_nope_head_dim + qk_rope_head_dim
+      attention.value_length_mla: v_head_dim
+      rope.dimension_count: qk_rope_head_dim
+      rope.scaling.yarn_log_multiplier: >-
+        0.1 * rope_parameters.mscale_all_dim if rope_parameters.rope_type == 'yarn' else none
+    requires:
+      attention_bias: not attention_bias
+      rope_interleave: rope_interleave
+      rope_parameters: >-
+        rope_parameters.rope_type != 'yarn'
+        or rope_parameters.get('mscale', 1) == rope_parameters.get('mscale_all_dim', 0)
+        and rope_parameters.get('mscale') and not rope_parameters.get('attention_factor')
+      # llama.cpp takes a model of these depths for one whose queries are not factorized.
+      q_lora_rank: not q_lora_rank or num_hidden_layers not in [26, 27]
+    rope: [yarn]
+    tensors:
+      self_attn.kv_b_proj: [attn_k_b, attn_v_b]
+    transforms:
+      latent_keys: [attn_k_b]
+      latent_values: [attn_v_b]
 ---
 model_types: [minicpm3, youtu]
 shared_input_verified_model_types: [minicpm3, youtu]
@@ -22,6 +53,18 @@ model_types: [deepseek_v2]
 shared_input_verified_model_types: [deepseek_v2]
 extends: deepseek_v3
 dynamic_expert_index: [n_routed_experts, num_experts]
+gguf:
+  deepseek_v2:
+    like: deepseek_v3
+    keys:
+      expert_group_count: null
+      expert_group_used_count: null
+      expert_gating_func: 1  # softmax
+    requires:
+      rope_interleave: null
+      topk_method: topk_method == 'greedy'
+      norm_topk_prob: not norm_topk_prob
+      mlp_bias: not mlp_bias
 ---
 model_types: [sarvam_mla]
 shared_input_verified_model_types: [sarvam_mla]

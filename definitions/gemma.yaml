@@ -15,16 +15,62 @@ module_tree:
     pre_feedforward_layernorm: pre_feedforward_layernorm:!:norm
     mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+gguf:
+  gemma2:
+    like: gemma
+    architecture: gemma2
+    keys:
+      attention.sliding_window: sliding_window
+      attn_logit_softcapping: attn_logit_softcapping | float
+      final_logit_softcapping: final_logit_softcapping | float
+    requires:
+      hidden_act: null
+      hidden_activation: hidden_activation == 'gelu_pytorch_tanh'
+      layer_types: layer_types == every(2, 'full_attention', 'sliding_attention')
+      attn_logit_softcapping: attn_logit_softcapping
+      final_logit_softcapping: final_logit_softcapping
+      # No key holds it. llama.cpp knows the 27B model, whose scale differs, by its depth.
+      query_pre_attn_scalar: >-
+        query_pre_attn_scalar
+        == (hidden_size // num_attention_heads if num_hidden_layers == 46 else head_dim)
 ---
 model_types: [gemma3_text]
 shared_input_verified_model_types: [gemma3_text]
 extends: gemma2
 add:
   self_attn: [q_norm:!, k_norm:!]
+gguf:
+  gemma3_text:
+    like: gemma2
+    architecture: gemma3
+    keys:
+      attn_logit_softcapping: null
+      final_logit_softcapping: final_logit_softcapping and final_logit_softcapping | float
+    requires:
+      layer_types: layer_types == every(6, 'full_attention', 'sliding_attention')
+      attn_logit_softcapping: not attn_logit_softcapping
+      final_logit_softcapping: null
+      tie_word_embeddings: null
+      query_pre_attn_scalar: >-
+        query_pre_attn_scalar
+        == (hidden_size // num_attention_heads if num_hidden_layers == 62 else head_dim)
+    rope: [linear]
 ---
 model_types: [gemma]
 shared_input_verified_model_types: [gemma]
 extends: llama
+gguf:
+  gemma:
+    like: llama
+    architecture: gemma
+    requires:
+      # The first checkpoints say gelu, but were trained with its approximation, as llama.cpp's is.
+      hidden_act: hidden_act in ['gelu_pytorch_tanh', 'gelu']
+      attention_bias: not attention_bias
+      tie_word_embeddings: tie_word_embeddings
+      use_bidirectional_attention: not use_bidirectional_attention
+    rope: []
+    transforms: {pair_rows: null, plus_one: ["*_norm"]}
 ---
 model_types: [vaultgemma]
 shared_input_verified_model_types: [vaultgemma]
@@ -109,6 +155,49 @@ module_tree:
     per_layer_projection: per_layer_projection:0
     post_per_layer_input_norm: post_per_layer_input_norm:!:norm
     layer_scalar: layer_scalar:!
+gguf:
+  gemma4_text:
+    like: gemma3_text
+    architecture: gemma4
+    keys:
+      embedding_length_per_layer_input: hidden_size_per_layer_input
+      feed_forward_length: >-
+        [intermediate_size] * (num_hidden_layers - num_kv_shared_layers)
+        + [intermediate_size * (2 if use_double_wide_mlp else 1)] * num_kv_shared_layers
+      attention.head_count_kv: layers | map(attribute='num_key_value_heads') | list
+      attention.sliding_window_pattern: layer_types | map('equals', 'sliding_attention') | list
+      attention.shared_kv_layers: num_kv_shared_layers
+      # The last layer always has full attention, and so the larger heads.
+      attention.key_length: layers[-1].head_dim
+      attention.value_length: layers[-1].head_dim
+      rope.dimension_count: layers[-1].head_dim
+      attention.key_length_swa: head_dim
+      attention.value_length_swa: head_dim
+      rope.dimension_count_swa: head_dim
+      expert_count: num_experts if enable_moe_block else none
+      expert_used_count: top_k_experts if enable_moe_block else none
+      expert_feed_forward_length: moe_intermediate_size if enable_moe_block else none
+    requires:
+      per_layer_config: null
+      layer_types: null
+      attn_logit_softcapping: null
+      query_pre_attn_scalar: null
+      use_bidirectional_attention: use_bidirectional_attention != 'all'
+      vocab_size_per_layer_input: >-
+        not hidden_size_per_layer_input or vocab_size_per_layer_input == vocab_size
+      # llama.cpp shares the keys and values of the last two layers that have their own.
+      num_kv_shared_layers: >-
+        not num_kv_shared_layers
+        or layer_types[:-num_kv_shared_layers][-2:] == ['sliding_attention', 'full_attention']
+      rope_parameters: rope_parameters.full_attention.rope_type == 'proportional'
+    rope: [proportional]
+    tensors:
+      layer_scalar: layer_output_scale.weight
+      router.scale: ffn_gate_inp.scale
+      router.per_expert_scale: ffn_down_exps.scale
+      experts.gate_proj: ffn_gate_exps
+      experts.up_proj: ffn_up_exps
+    transforms: {plus_one: null}
 ---
 model_types: [paligemma]
 shared_input_verified_model_types: [paligemma]
@@ -122,6 +211,8 @@ shared_input_verified_model_types: [gemma3]
 extends: gemma3_text
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
+gguf:
+  gemma3: {like: gemma3_text}
 ---
 model_types: [gemma4_unified]
 shared_input_verified_model_types: [gemma4_unified]
@@ -136,6 +227,8 @@ decoder_prefix: model.language_model.layers
 outside:
   [model.vision_tower:subtree, model.audio_tower:subtree, model.embed_vision:subtree,
    model.embed_audio:subtree]
+gguf:
+  gemma4: {like: gemma4_text}
 ---
 # The encoder and the decoder share every weight and denoise a canvas, so nothing is quantized.
 model_types: [diffusion_gemma]

@@ -20,6 +20,26 @@ module_tree:
       experts:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
       shared_experts: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+gguf:
+  glm4_moe:
+    like: glm4
+    architecture: glm4moe
+    keys:
+      leading_dense_block_count: first_k_dense_replace
+      expert_count: n_routed_experts
+      expert_used_count: num_experts_per_tok
+      expert_feed_forward_length: moe_intermediate_size
+      expert_shared_count: n_shared_experts
+      expert_group_count: n_group if n_group > topk_group else none
+      expert_group_used_count: topk_group if n_group > topk_group else none
+      expert_weights_scale: routed_scaling_factor | float
+      expert_weights_norm: norm_topk_prob
+      expert_gating_func: 2  # sigmoid
+    requires:
+      n_shared_experts: n_shared_experts > 0
+    rope: []
+    tensors:
+      mlp.gate.e_score_correction_bias: exp_probs_b.bias
 ---
 model_types: [glm]
 shared_input_verified_model_types: [glm]
@@ -35,10 +55,25 @@ add:
   post_self_attn_layernorm: post_self_attn_layernorm:!:norm
   mlp: []
   post_mlp_layernorm: post_mlp_layernorm:!:norm
+gguf:
+  glm4:
+    like: llama
+    architecture: glm4
+    keys:
+      rope.dimension_count: (head_dim * rope_parameters.partial_rotary_factor) | int
+    rope: [yarn]
+    transforms: {pair_rows: null}
 ---
 model_types: [glm4_moe_lite]
 shared_input_verified_model_types: [glm4_moe_lite]
 extends: deepseek_v3
+gguf:
+  glm4_moe_lite:
+    like: deepseek_v3
+    keys:
+      leading_dense_block_count: mlp_layer_types.count('dense')
+    requires:
+      mlp_layer_types: mlp_layer_types == mlp_layer_types | sort
 ---
 model_types: [glm_moe_dsa]
 shared_input_verified_model_types: [glm_moe_dsa]

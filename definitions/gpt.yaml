@@ -12,6 +12,21 @@ module_tree:
     attn: [c_attn:0:q:k:v, c_proj:1:o]
     ln_2: ln_2:!:norm
     mlp: [c_fc:0:up, c_proj:1:down]
+gguf:
+  gpt2:
+    architecture: gpt2
+    keys:
+      vocab_size: vocab_size
+      block_count: n_layer
+      context_length: n_positions
+      embedding_length: n_embd
+      feed_forward_length: n_inner or 4 * n_embd
+      attention.head_count: n_head
+      attention.layer_norm_epsilon: layer_norm_epsilon | float
+    requires:
+      activation_function: activation_function in ['gelu_new', 'gelu_pytorch_tanh', 'gelu_fast']
+      scale_attn_weights: scale_attn_weights
+      scale_attn_by_inverse_layer_idx: not scale_attn_by_inverse_layer_idx
 ---
 model_types: [opt]
 shared_input_verified_model_types: [opt]
@@ -214,6 +229,23 @@ replace:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
 add:
   self_attn: [sinks:!]
+gguf:
+  gpt_oss:
+    like: mixtral
+    architecture: gpt-oss
+    keys:
+      expert_feed_forward_length: intermediate_size
+      attention.sliding_window: sliding_window
+    requires:
+      layer_types: layer_types == every(2, 'full_attention', 'sliding_attention')
+      attention_bias: attention_bias
+      swiglu_alpha: swiglu_alpha == 1.702
+      swiglu_limit: swiglu_limit == 7
+      tie_word_embeddings: not tie_word_embeddings
+    rope: [yarn]
+    tensors:
+      self_attn.sinks: attn_sinks.weight
+    transforms: {pair_rows: null}
 ---
 # Here "#" numbers the attention heads, each of which may have a norm of its own.
 model_types: [stablelm]

@@ -4,6 +4,16 @@
 model_types: [granite]
 shared_input_verified_model_types: [granite]
 extends: llama
+gguf:
+  granite:
+    like: llama
+    architecture: granite
+    keys:
+      attention.scale: attention_multiplier | float
+      embedding_scale: embedding_multiplier | float
+      residual_scale: residual_multiplier | float
+      logit_scale: logits_scaling | float
+    rope: []
 ---
 model_types: [granite_swa]
 shared_input_verified_model_types: [granite_swa]
@@ -27,6 +37,18 @@ module_tree:
       router: router:!
       experts:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+gguf:
+  granitemoe:
+    like: granite
+    architecture: granitemoe
+    keys:
+      expert_count: num_local_experts
+      expert_used_count: num_experts_per_tok
+    tensors:
+      block_sparse_moe.router: ffn_gate_inp
+      block_sparse_moe.experts.gate_proj: ffn_gate_exps
+      block_sparse_moe.experts.up_proj: ffn_up_exps
+      block_sparse_moe.experts.down_proj: ffn_down_exps
 ---
 model_types: [granitemoeshared]
 shared_input_verified_model_types: [granitemoeshared]
@@ -35,6 +57,16 @@ layer_modules_strict: false
 add:
   block_sparse_moe: []
   shared_mlp: [input_linear:0:gate:up, output_linear:1:down]
+gguf:
+  granitemoeshared:
+    like: granitemoe
+    keys:
+      expert_shared_feed_forward_length: shared_intermediate_size
+    tensors:
+      shared_mlp.input_linear: [ffn_gate_shexp, ffn_up_shexp]
+    transforms:
+      first_half: [ffn_gate_shexp]
+      second_half: [ffn_up_shexp]
 ---
 model_types: [granitemoe_swa]
 shared_input_verified_model_types: [granitemoe_swa]

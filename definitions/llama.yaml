@@ -17,12 +17,71 @@ module_tree:
     self_attn: [q_proj:0:q:in=x, k_proj:0:k:in=x, v_proj:0:v:in=x, o_proj:1:o]
     post_attention_layernorm: post_attention_layernorm:!:norm
     mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+gguf:
+  llama:
+    architecture: llama
+    keys:
+      vocab_size: vocab_size
+      block_count: num_hidden_layers
+      context_length: max_position_embeddings
+      embedding_length: hidden_size
+      feed_forward_length: intermediate_size
+      attention.head_count: num_attention_heads
+      attention.head_count_kv: num_key_value_heads
+      attention.key_length: head_dim
+      attention.value_length: head_dim
+      attention.layer_norm_rms_epsilon: rms_norm_eps | float
+      rope.dimension_count: head_dim
+    requires:
+      hidden_act: hidden_act == 'silu'
+      per_layer_config: not per_layer_config
+    rope: [linear, yarn, llama3, longrope]
+    transforms:
+      pair_rows: [attn_q, attn_k]
+  mistral: {like: llama}
+  ministral3:
+    like: llama
+    architecture: mistral3
+    keys:
+      attention.temperature_scale: rope_parameters.llama_4_scaling_beta | float
+      rope.scaling.original_context_length: rope_parameters.original_max_position_embeddings
+    rope: [yarn]
+  qwen2:
+    like: llama
+    architecture: qwen2
+    requires:
+      head_dim: head_dim * num_attention_heads == hidden_size
+    rope: [yarn]
+    transforms: {pair_rows: null}
+  seed_oss:
+    like: llama
+    architecture: seed_oss
+    requires:
+      attention_out_bias: not attention_out_bias
+      mlp_bias: not mlp_bias
+    rope: []
+    transforms: {pair_rows: null}
+  smollm3:
+    like: llama
+    architecture: smollm3
+    requires:
+      no_rope_layers: no_rope_layers[:num_hidden_layers] == every(4, 0, 1)
+      attention_bias: not attention_bias
+      mlp_bias: not mlp_bias
+    rope: [yarn]
 ---
 model_types: [qwen3]
 shared_input_verified_model_types: [qwen3]
 extends: llama
 add:
   self_attn: [q_norm:!, k_norm:!]
+gguf:
+  qwen3:
+    like: qwen2
+    architecture: qwen3
+    requires:
+      head_dim: null
+      attention_bias: not attention_bias
 ---
 model_types: [mixtral]
 shared_input_verified_model_types: [mixtral]
@@ -33,6 +92,12 @@ replace:
     gate: gate:!
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+gguf:
+  mixtral:
+    like: llama
+    keys:
+      expert_count: num_local_experts
+      expert_used_count: num_experts_per_tok
 ---
 model_types: [arcee]
 shared_input_verified_model_types: [arcee]
@@ -70,6 +135,8 @@ extends: mistral
 tree_from: text_config
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
+gguf:
+  mistral3: {like: mistral}
 ---
 # Text never enters the cross-attention layers: their attention is kept, and their MLPs are rounded.
 model_types: [mllama]

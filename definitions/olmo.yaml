@@ -13,6 +13,23 @@ module_tree:
     post_attention_layernorm: post_attention_layernorm:!:norm
     mlp: [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     post_feedforward_layernorm: post_feedforward_layernorm:!:norm
+gguf:
+  olmo2:
+    like: qwen2
+    architecture: olmo2
+    requires:
+      attention_bias: not attention_bias
+      tie_word_embeddings: not tie_word_embeddings
+    rope: []
+  olmo3:
+    like: olmo2
+    keys:
+      attention.sliding_window: sliding_window
+    requires:
+      layer_types: layer_types == every(4, 'full_attention', 'sliding_attention')
+      rope_parameters: >-
+        rope_parameters.sliding_attention.rope_theta == rope_parameters.full_attention.rope_theta
+    rope: [yarn]
 ---
 model_types: [olmo]
 shared_input_verified_model_types: [olmo]
@@ -30,6 +47,17 @@ extends: mixtral
 dynamic_expert_index: [num_experts, num_local_experts]
 add:
   self_attn: [q_norm:!, k_norm:!]
+gguf:
+  olmoe:
+    like: olmo2
+    architecture: olmoe
+    keys:
+      expert_count: num_experts
+      expert_used_count: num_experts_per_tok
+    requires:
+      norm_topk_prob: not norm_topk_prob
+      clip_qkv: not clip_qkv
+      num_key_value_heads: num_key_value_heads == num_attention_heads
 ---
 model_types: [flex_olmo]
 shared_input_verified_model_types: [flex_olmo]

@@ -12,6 +12,13 @@ module_tree:
     self_attn: [qkv_proj:0:q:k:v, o_proj:1:o]
     post_attention_layernorm: post_attention_layernorm:!:norm
     mlp: [gate_up_proj:0:gate:up, down_proj:1:down]
+gguf:
+  phi3:
+    like: qwen2
+    architecture: phi3
+    keys:
+      rope.dimension_count: (head_dim * rope_parameters.partial_rotary_factor) | int
+    rope: [longrope]
 ---
 model_types: [phi]
 shared_input_verified_model_types: [phi]

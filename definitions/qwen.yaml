@@ -21,6 +21,20 @@ module_tree:
       experts:
         "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
       shared_expert_gate: shared_expert_gate:!
+gguf:
+  qwen2_moe:
+    like: qwen2
+    architecture: qwen2moe
+    keys:
+      expert_count: num_experts
+      expert_used_count: num_experts_per_tok
+      expert_feed_forward_length: moe_intermediate_size
+      expert_shared_feed_forward_length: shared_expert_intermediate_size
+    requires:
+      norm_topk_prob: not norm_topk_prob
+      mlp_only_layers: not mlp_only_layers
+      decoder_sparse_step: decoder_sparse_step == 1
+      tie_word_embeddings: not tie_word_embeddings
 ---
 model_types: [qwen3_5_text]
 shared_input_verified_model_types: [qwen3_5_text]
@@ -31,6 +45,32 @@ add:
   linear_attn:
     [in_proj_qkv:0:in=x, in_proj_z:0:in=x, out_proj:1, in_proj_b:!, in_proj_a:!, norm:!, dt_bias:!,
      A_log:!, conv1d:!]
+gguf:
+  qwen3_5_text:
+    like: qwen3
+    architecture: qwen35
+    keys:
+      rope.dimension_count: (head_dim * rope_parameters.partial_rotary_factor) | int
+      rope.dimension_sections: rope_parameters.get('mrope_section', [11, 11, 10]) + [0]
+      full_attention_interval: layer_types.index('full_attention') + 1
+      ssm.conv_kernel: linear_conv_kernel_dim
+      ssm.state_size: linear_key_head_dim
+      ssm.group_count: linear_num_key_heads
+      ssm.time_step_rank: linear_num_value_heads
+      ssm.inner_size: linear_value_head_dim * linear_num_value_heads
+    requires:
+      layer_types: >-
+        layer_types
+        == every(layer_types.index('full_attention') + 1, 'full_attention', 'linear_attention')
+      linear_value_head_dim: linear_value_head_dim == linear_key_head_dim
+    tensors:
+      linear_attn.dt_bias: ssm_dt.bias
+    transforms:
+      plus_one: [attn_norm, attn_q_norm, attn_k_norm, post_attention_norm, output_norm]
+      negative_exp: [ssm_a]
+      squeeze: [ssm_conv1d]
+      value_head_rows: [attn_qkv, attn_gate, ssm_conv1d, ssm_alpha, ssm_beta, ssm_a, ssm_dt]
+      value_head_columns: [ssm_out]
 ---
 model_types: [qwen3_moe]
 shared_input_verified_model_types: [qwen3_moe]
@@ -43,6 +83,18 @@ replace:
     gate: gate:!
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
+gguf:
+  qwen3_moe:
+    like: qwen3
+    architecture: qwen3moe
+    keys:
+      expert_count: num_experts
+      expert_used_count: num_experts_per_tok
+      expert_feed_forward_length: moe_intermediate_size
+    requires:
+      norm_topk_prob: norm_topk_prob
+      mlp_only_layers: not mlp_only_layers
+      decoder_sparse_step: decoder_sparse_step == 1
 ---
 model_types: [qwen3_5_moe_text]
 shared_input_verified_model_types: [qwen3_5_moe_text]
@@ -55,6 +107,16 @@ replace:
     experts:
       "#": [gate_proj:0:gate:in=x, up_proj:0:up:in=x, down_proj:1:down]
     shared_expert_gate: shared_expert_gate:!
+gguf:
+  qwen3_5_moe_text:
+    like: qwen3_5_text
+    architecture: qwen35moe
+    keys:
+      feed_forward_length: null
+      expert_count: num_experts
+      expert_used_count: num_experts_per_tok
+      expert_feed_forward_length: moe_intermediate_size
+      expert_shared_feed_forward_length: shared_expert_intermediate_size
 ---
 # The hyper-connections decide how the residual streams mix, and are kept.
 model_types: [qwen4_text]
@@ -147,12 +209,16 @@ shared_input_verified_model_types: [qwen3_5]
 extends: qwen3_5_text
 decoder_prefix: model.language_model.layers
 outside: [model.visual:subtree]
+gguf:
+  qwen3_5: {like: qwen3_5_text}
 ---
 model_types: [qwen3_5_moe]
 shared_input_verified_model_types: [qwen3_5_moe]
 extends: qwen3_5_moe_text
 decoder_prefix: model.language_model.layers
 outside: [model.visual:subtree]
+gguf:
+  qwen3_5_moe: {like: qwen3_5_moe_text}
 ---
 model_types: [qwen4]
 shared_input_verified_model_types: [qwen4]

@@ -4,7 +4,9 @@ The config is shrunk by what its fields are called, not by model type. The size 
 head is left alone, because rotary tables, their sections and their factors all depend on it.
 """
 
+import math
 import re
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -48,17 +50,18 @@ DERIVED = ("attention_hidden_size", "attention_head_dim", "mamba_headdim")
 
 
 def build_twin(
-    config: PreTrainedConfig, trust_remote_code: bool = False, seed: int = 0
+    config: PreTrainedConfig, trust_remote_code: bool = False, seed: int = 0, multiple_of: int = 1
 ) -> nn.Module:
     """The twin in float32, with random weights."""
-    return random_model(twin_config(config), trust_remote_code, seed)
+    return random_model(twin_config(config, multiple_of), trust_remote_code, seed)
 
 
-def twin_config(config: PreTrainedConfig) -> PreTrainedConfig:
+def twin_config(config: PreTrainedConfig, multiple_of: int = 1) -> PreTrainedConfig:
+    """A width that `multiple_of` divides in the model stays so, for blocks that cannot shrink."""
     fields = config.to_dict()
     fields.pop("quantization_config", None)
     text = config.get_text_config(decoder=True).to_dict()
-    _shrink(fields, widths=_hidden_sizes(text), tokens={}, tower=False)
+    _shrink(fields, _hidden_sizes(text, multiple_of), {}, multiple_of, tower=False)
     twin = type(config).from_dict(fields)
     twin.name_or_path = config.name_or_path  # where remote code is found
     return twin
@@ -98,7 +101,24 @@ def twin_tokens(windows: int = 2, length: int = 32) -> Tensor:
     return torch.randint(2, VOCABULARY * 3 // 4, (windows, length), generator=generator)
 
 
-def _attention(fields: dict[str, Any]) -> tuple[int, int]:
+def _attention(fields: dict[str, Any], multiple: int) -> tuple[int, int]:
+    """The twin's heads and hidden size."""
+    heads, hidden = _least_attention(fields)
+    old_hidden, old_heads = first_size(fields, HIDDEN), first_size(fields, QUERY_HEADS)
+    if not old_hidden or not old_heads:
+        return heads, hidden
+    wider = _widened(hidden, old_hidden, multiple) // hidden
+    size = fields.get("v_head_dim") or fields.get("head_dim") or 0
+    if not size or size * old_heads == old_hidden and size * heads == hidden:
+        return heads * wider, hidden * wider
+    return _widened(heads * size, old_heads * size, multiple) // size, hidden * wider
+
+
+def _widened(width: int, old: int, multiple: int) -> int:
+    return math.lcm(width, math.gcd(old, multiple))
+
+
+def _least_attention(fields: dict[str, Any]) -> tuple[int, int]:
     """The fewest heads, and the hidden size, that keep a head as wide as it was."""
     hidden, heads = first_size(fields, HIDDEN), first_size(fields, QUERY_HEADS)
     if not hidden or not heads or hidden % heads:
@@ -113,22 +133,23 @@ def _attention(fields: dict[str, Any]) -> tuple[int, int]:
     return heads, heads * size
 
 
-def _hidden_sizes(fields: dict[str, Any]) -> dict[int, int]:
+def _hidden_sizes(fields: dict[str, Any], multiple: int) -> dict[int, int]:
     hidden = first_size(fields, HIDDEN)
-    return {hidden: _attention(fields)[1]} if hidden else {}
+    return {hidden: _attention(fields, multiple)[1]} if hidden else {}
 
 
 def _shrink(
     fields: dict[str, Any],
     widths: dict[int, int],
     tokens: dict[int, int],
+    multiple: int,
     tower: bool,
     parent: dict[str, Any] | None = None,
 ) -> None:
     """Shrink in place. `widths` and `tokens` map old to new, so that equal fields stay equal."""
     old = (parent or {}) | fields
-    widths = _hidden_sizes(old) | widths
-    heads = _attention(old)[0]
+    widths = _hidden_sizes(old, multiple) | widths
+    small = partial(_small, old, _attention(old, multiple)[0], widths, tokens, multiple)
     for name in DERIVED:
         fields.pop(name, None)
     for name, value in fields.items():
@@ -139,23 +160,25 @@ def _shrink(
             is_tower = "model_type" in value and not re.match(
                 "text|llm|lang|decoder|attn|ffn", name
             )
-            _shrink(value, widths, tokens, tower or is_tower, None if whole else old)
+            _shrink(value, widths, tokens, multiple, tower or is_tower, None if whole else old)
         elif isinstance(value, list):
-            fields[name] = [_small(name, item, old, heads, widths, tokens) for item in value]
+            fields[name] = [small(name, item) for item in value]
         else:
-            fields[name] = _small(name, value, old, heads, widths, tokens)
+            fields[name] = small(name, value)
     _fit_state_space(fields, old)
+    _fit_query_scale(fields, old)
     if tower:
         _keep_one_layer(fields)
 
 
 def _small(
-    name: str,
-    value: Any,
     old: dict[str, Any],
     heads: int,
     widths: dict[int, int],
     tokens: dict[int, int],
+    multiple: int,
+    name: str,
+    value: Any,
 ) -> Any:
     if type(value) is not int or value <= 0:
         return value
@@ -176,7 +199,7 @@ def _small(
     if HEADS.fullmatch(name):
         return min(value, heads)
     if name in HIDDEN or (WIDTH.fullmatch(name) and name != "kv_channels"):
-        return widths.get(value, min(value, 64))
+        return widths.get(value, _widened(min(value, 64), value, multiple))
     return value
 
 
@@ -191,6 +214,13 @@ def _fit_state_space(fields: dict[str, Any], old: dict[str, Any]) -> None:
     for heads, size in (("mamba_n_heads", "mamba_d_head"), ("num_heads", "head_dim")):
         if heads in fields and size in fields:
             fields[size] = inner // fields[heads]
+
+
+def _fit_query_scale(fields: dict[str, Any], old: dict[str, Any]) -> None:
+    """The largest Gemmas scale queries by the hidden size over the heads, not by a head's size."""
+    scalar = fields.get("query_pre_attn_scalar")
+    if scalar and old["head_dim"] != scalar == old["hidden_size"] // old["num_attention_heads"]:
+        fields["query_pre_attn_scalar"] = fields["hidden_size"] // fields["num_attention_heads"]
 
 
 def _keep_one_layer(fields: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import difflib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from jsonschema.exceptions import best_match
 from quantplan.artifacts import migrated
 from quantplan.errors import QuantplanError
 from quantplan.plan.definition import Config, Definition
+from quantplan.plan.gguf import Architecture
 from quantplan.plan.grammar import MAX_DEPTH, refuse
 from quantplan.plan.inherit import build_definition
 from quantplan.plan.yaml_reader import read_documents
@@ -57,6 +58,7 @@ class Registry:
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._documents: dict[str, list[_Document]] = {}
+        self._last_folder = len(folders) - 1
         for index, folder in enumerate(folders):
             for path in sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")]):
                 for place, fields in read_documents(path):
@@ -79,6 +81,14 @@ class Registry:
     @property
     def model_types(self) -> tuple[str, ...]:
         return tuple(sorted(map(str, self._documents)))
+
+    def gguf_types(self, architecture: str | None = None) -> list[str]:
+        """The model types that can be written as GGUF, or as one of llama.cpp's architectures."""
+        found = {
+            str(name): self._architecture(name, documents[-1].folder, None, ())
+            for name, documents in self._documents.items()
+        }
+        return [name for name, it in found.items() if it and architecture in (None, it.name)]
 
     def for_type(self, model_type: str) -> Definition:
         return self.for_config({"model_type": model_type})
@@ -119,7 +129,38 @@ class Registry:
             if document.place in children or len(children) > MAX_DEPTH:
                 refuse(name, f"extends {name!r} in a circle, or more than {MAX_DEPTH} deep")
             parent = self._resolve(choices[-1], config, (*children, document.place))
-        return build_definition(fields, document.place, parent)
+        for model_type in fields.get("gguf", ()):
+            if model_type not in fields["model_types"]:
+                refuse(model_type, f"{model_type} has a gguf entry, but is not among model_types")
+        # By model type, and so never through `extends`: a proof holds for one type's code alone.
+        found = {t: self._architecture(t, document.folder, config, ()) for t in fields["model_types"]}
+        gguf = {str(name): architecture for name, architecture in found.items() if architecture}
+        return replace(build_definition(fields, document.place, parent), gguf=gguf)
+
+    def _architecture(
+        self, model_type: str, folder: int, config: Config | None, seen: tuple[Any, ...]
+    ) -> Architecture | None:
+        """A type's last `gguf` entry up to a folder, other than those that are being resolved."""
+        documents = [
+            document
+            for document in self._documents.get(model_type, ())
+            if document.folder <= folder and (document.place, model_type) not in seen
+            if isinstance(section := document.fields.get("gguf"), dict) and model_type in section
+        ]
+        if not documents:
+            return None
+        document = documents[-1]
+        _check(document.place, document.fields)
+        entry, seen = document.fields["gguf"][model_type], (*seen, (document.place, model_type))
+        inner = (config or {}).get(document.fields.get("tree_from", ""))
+        base: Architecture | None = Architecture()
+        if isinstance(inner, dict) and "model_type" in inner:
+            base = self._architecture(inner["model_type"], self._last_folder, inner, seen)
+        elif like := entry.get("like"):
+            base = self._architecture(like, document.folder, None, seen)
+            if base is None or len(seen) > MAX_DEPTH:
+                refuse(like, f"like {like!r}, which has no gguf entry, or leads in a circle")
+        return base and base.edited(entry)
 
 
 def load_definitions(*extra_dirs: Path | str) -> Registry:

@@ -1,0 +1,184 @@
+"""Which GGUF tensor holds which of a model's tensors, and how: forwards and backwards."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from functools import cache
+
+import gguf
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from quantplan.errors import QuantplanError
+from quantplan.formats.gguf.metadata import architecture_of, describe
+from quantplan.formats.gguf.transforms import TRANSFORMS, Keys
+from quantplan.model import experts, linears
+from quantplan.plan.definition import Definition
+from quantplan.plan.gguf import Architecture
+from quantplan.plan.grammar import refuse
+
+EMBEDDING, HEAD = "token_embd.weight", "output.weight"
+# Matrices that llama.cpp computes with in float32 only, as it does with every vector.
+FLOAT32 = ("ffn_gate_inp", "ffn_gate_inp_shexp", "position_embd", "ssm_conv1d")
+_ARCHITECTURES = {name: member for member, name in gguf.MODEL_ARCH_NAMES.items()}
+
+
+@dataclass(frozen=True)
+class Placed:
+    """One tensor of the file."""
+
+    name: str
+    tensor: str  # the model's tensor that it holds, or holds a part of
+    projection: str | None  # which part, of fused experts
+    transforms: tuple[str, ...]
+    shape: tuple[int, ...] = ()  # outermost axis first, as in torch
+
+    @property
+    def module(self) -> str:
+        return self.tensor.rpartition(".")[0]
+
+    @property
+    def owners(self) -> list[str]:
+        """The names of the matrices that it holds, as targets have them."""
+        if not self.name.endswith(".weight"):
+            return []
+        if self.projection is None:
+            return [self.module] if self.tensor.endswith(".weight") else []
+        return [f"{self.module}.{expert}.{self.projection}" for expert in range(self.shape[0])]
+
+    @property
+    def needs_float32(self) -> bool:
+        changed = any(TRANSFORMS[name].undo for name in self.transforms)
+        is_matrix = len(self.shape) > 1 and self.name.endswith(".weight")
+        return changed or not is_matrix or _stem(self.name) in FLOAT32
+
+    def run(self, keys: Keys) -> int:
+        """How many of the source's columns stay side by side, or 0 if whole rows do."""
+        return math.gcd(*(TRANSFORMS[name].run(keys) or 0 for name in self.transforms))
+
+    def transformed(self, tensor: Tensor, keys: Keys) -> Tensor:
+        """From `part`, as floats or as packed rows, to the file's order."""
+        if self.projection and self.transforms:
+            one = replace(self, projection=None)
+            return torch.stack([one.transformed(expert, keys) for expert in tensor])
+        for name in self.transforms:
+            tensor = TRANSFORMS[name].apply(tensor, keys)
+        return tensor
+
+
+def layout(model: PreTrainedModel, definition: Definition) -> list[Placed]:
+    """Every tensor of the language model, which may be a shell. A tied head is listed too."""
+    architecture = architecture_of(definition, model.config)
+    for name in architecture.transforms:
+        if name not in TRANSFORMS:
+            refuse(name, f"{name!r} is not a transform. Choose from {', '.join(TRANSFORMS)}.")
+    keys, placed = describe(model.config, definition).keys, {}
+    for tensor, held in model.state_dict().items():
+        if is_tower(definition, tensor):
+            continue
+        for projection, logical in _parts(model, tensor):
+            for name in _names(logical, architecture, definition, keys["block_count"]):
+                made = Placed(name, tensor, projection, _transforms(name, architecture))
+                shape = made.transformed(part(model, made, held.to("meta")), keys).shape
+                if (other := placed.get(name)) is not None:
+                    raise QuantplanError(
+                        f"{other.tensor} and {tensor} would both be GGUF's {name}. Name one of "
+                        f"them under gguf.tensors in {definition.place}."
+                    )
+                placed[name] = replace(made, shape=tuple(shape))
+    return list(placed.values())
+
+
+def is_tower(definition: Definition, tensor: str) -> bool:
+    """Whether a tensor belongs to a part that reads images or sound, which no GGUF model holds."""
+    token = definition.find_outside(tensor)
+    return token is not None and "subtree" in token.flags
+
+
+def part(model: PreTrainedModel, placed: Placed, tensor: Tensor) -> Tensor:
+    """A view [experts?, outputs, inputs?] of what `placed` takes from the model's tensor."""
+    module, leaf = model.get_submodule(placed.module), placed.tensor.rpartition(".")[2]
+    if placed.projection is None:
+        return linears.oriented(module, tensor) if leaf == "weight" else tensor
+    if not leaf.endswith("_bias"):
+        return experts.split(module, leaf, tensor)[placed.projection]
+    # A bias is split like a matrix with one input.
+    matrix = tensor.unsqueeze(1 if getattr(module, "is_transposed", True) else 2)
+    return experts.split(module, leaf.removesuffix("_bias"), matrix)[placed.projection][..., 0]
+
+
+def restore(
+    model: PreTrainedModel, placed: Placed, values: Tensor, into: Tensor, keys: Keys
+) -> None:
+    """Put a file's tensor, as floats, into its part of `into`, which is shaped as the model's."""
+    view, moves = part(model, placed, into), list(placed.transforms)
+    for name in reversed(placed.transforms):
+        if undo := TRANSFORMS[name].undo:
+            values = undo(values)
+            moves.remove(name)
+    if not moves:
+        view.copy_(values.reshape(view.shape))
+        return
+    # Sending each element's position through the moves tells where its value came from.
+    positions = torch.arange(view.numel()).view(view.shape)
+    origins = replace(placed, transforms=tuple(moves)).transformed(positions, keys)
+    view.put_(origins.flatten(), values.flatten().to(view.dtype))
+
+
+def _parts(model: PreTrainedModel, tensor: str) -> Iterator[tuple[str | None, str]]:
+    """Each projection of fused experts, named as if it were a module. Other tensors are whole."""
+    owner, _, leaf = tensor.rpartition(".")
+    module, parameter = model.get_submodule(owner), leaf.removesuffix("_bias")
+    fused = experts.fused_parameters(module) if experts.is_experts(module) else {}
+    for projection in fused.get(parameter, ()):
+        yield projection, f"{owner}.{projection}.{'weight' if leaf == parameter else 'bias'}"
+    if parameter not in fused:
+        yield None, tensor
+
+
+def _names(
+    tensor: str, architecture: Architecture, definition: Definition, depth: int
+) -> list[str]:
+    """By the definition, or else by gguf's map, which knows no prefixes of multimodal models."""
+    path, suffix = _split(tensor)
+    prefix, block = definition.decoder_prefixes[0], ""
+    spellings = [path, path.replace(prefix.rpartition(".")[0], "model", 1)]
+    if inner := re.fullmatch(rf"{re.escape(prefix)}\.(\d+)\.(.+)", path):
+        block, path = f"blk.{inner[1]}.", inner[2]
+    roles = {definition.embedding: "token_embd", definition.head: "output"}
+    roles[definition.pre_lm_head_norm_module] = "output_norm"
+    if given := architecture.tensors.get(path) or roles.get(path):
+        return [block + name + suffix for name in ([given] if isinstance(given, str) else given)]
+    known = _name_map(architecture.name, depth)
+    if name := next((known[spelling] for spelling in spellings if spelling in known), None):
+        return [name + suffix]
+    raise QuantplanError(
+        f"The GGUF architecture {architecture.name} has no place for {tensor}. Choose another "
+        f"format, or name its place under gguf.tensors in {definition.place}."
+    )
+
+
+@cache
+def _name_map(architecture: str, depth: int) -> dict[str, str]:
+    """Empty for an architecture that is newer than the gguf package."""
+    if architecture not in _ARCHITECTURES:
+        return {}
+    mapping = gguf.get_tensor_name_map(_ARCHITECTURES[architecture], depth).mapping
+    return {source: name for source, (_, name) in mapping.items()}
+
+
+def _split(name: str) -> tuple[str, str]:
+    path, _, leaf = name.rpartition(".")
+    return (path, f".{leaf}") if leaf in ("weight", "bias") else (name, "")
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"^blk\.\d+\.", "", _split(name)[0])
+
+
+def _transforms(name: str, architecture: Architecture) -> tuple[str, ...]:
+    stem, chosen = _stem(name), architecture.transforms
+    return tuple(t for t in TRANSFORMS if any(fnmatchcase(stem, p) for p in chosen.get(t, ())))

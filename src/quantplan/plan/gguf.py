@@ -1,0 +1,33 @@
+"""What a definition says of one model type in GGUF."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """One entry of a definition's `gguf` section, with `like` already applied.
+
+    An expression is Jinja's, over the fields of the language model's config.
+    """
+
+    name: str = ""  # llama.cpp's
+    keys: Mapping[str, str] = field(default_factory=dict)  # key, without that name -> expression
+    requires: Mapping[str, str] = field(default_factory=dict)  # config field -> expression
+    tensors: Mapping[str, str | list[str]] = field(default_factory=dict)  # path -> GGUF names
+    transforms: Mapping[str, list[str]] = field(default_factory=dict)  # transform -> GGUF names
+    rope: tuple[str, ...] = ()  # the kinds of rope scaling that it can express
+
+    def edited(self, entry: Mapping[str, Any]) -> "Architecture":
+        """With an entry's own fields. Mappings merge by name, and null drops a name."""
+
+        def merged(name: str) -> dict[str, Any]:
+            both = {**getattr(self, name), **entry.get(name, {})}
+            return {key: value for key, value in both.items() if value is not None}
+
+        return Architecture(
+            name=str(entry.get("architecture", self.name)),
+            rope=tuple(entry.get("rope", self.rope)),
+            **{name: merged(name) for name in ("keys", "requires", "tensors", "transforms")},
+        )
