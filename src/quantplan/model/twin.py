@@ -109,7 +109,7 @@ def _attention(fields: dict[str, Any], multiple: int) -> tuple[int, int]:
         return heads, hidden
     wider = _widened(hidden, old_hidden, multiple) // hidden
     size = fields.get("v_head_dim") or fields.get("head_dim") or 0
-    if not size or size * old_heads == old_hidden and size * heads == hidden:
+    if not size or (size * old_heads == old_hidden and size * heads == hidden):
         return heads * wider, hidden * wider
     return _widened(heads * size, old_heads * size, multiple) // size, hidden * wider
 

@@ -133,7 +133,9 @@ class Registry:
             if model_type not in fields["model_types"]:
                 refuse(model_type, f"{model_type} has a gguf entry, but is not among model_types")
         # By model type, and so never through `extends`: a proof holds for one type's code alone.
-        found = {t: self._architecture(t, document.folder, config, ()) for t in fields["model_types"]}
+        found = {
+            t: self._architecture(t, document.folder, config, ()) for t in fields["model_types"]
+        }
         gguf = {str(name): architecture for name, architecture in found.items() if architecture}
         return replace(build_definition(fields, document.place, parent), gguf=gguf)
 

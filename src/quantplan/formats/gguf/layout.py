@@ -81,7 +81,7 @@ def layout(model: PreTrainedModel, definition: Definition) -> list[Placed]:
             continue
         for projection, logical in _parts(model, tensor):
             for name in _names(logical, architecture, definition, keys["block_count"]):
-                made = Placed(name, tensor, projection, _transforms(name, architecture))
+                made = Placed(name, tensor, projection, transforms_of(name, architecture))
                 shape = made.transformed(part(model, made, held.to("meta")), keys).shape
                 if (other := placed.get(name)) is not None:
                     raise QuantplanError(
@@ -179,6 +179,6 @@ def _stem(name: str) -> str:
     return re.sub(r"^blk\.\d+\.", "", _split(name)[0])
 
 
-def _transforms(name: str, architecture: Architecture) -> tuple[str, ...]:
+def transforms_of(name: str, architecture: Architecture) -> tuple[str, ...]:
     stem, chosen = _stem(name), architecture.transforms
     return tuple(t for t in TRANSFORMS if any(fnmatchcase(stem, p) for p in chosen.get(t, ())))

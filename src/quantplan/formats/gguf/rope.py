@@ -48,7 +48,9 @@ def describe_rope(config: PreTrainedConfig, architecture: Architecture, keys: Ke
         scaling["factor"] = float(given["factor"])
     elif kind == "yarn":
         for name, usual in YARN_BETAS.items():
-            _require((given.get(name) or usual) == usual, architecture, f"a YaRN {name} but {usual}")
+            _require(
+                (given.get(name) or usual) == usual, architecture, f"a YaRN {name} but {usual}"
+            )
         factor = float(given["factor"] or config.max_position_embeddings / original)
         # llama.cpp works out a magnitude of its own, and multiplies it by this one.
         own = 1 if "rope.scaling.yarn_log_multiplier" in keys else 1 + 0.1 * math.log(factor)

@@ -1,4 +1,4 @@
-"""The ways in which llama.cpp's tensors differ from transformers', by the names that definitions use.
+"""How the tensors of llama.cpp differ from those of transformers, by the names in definitions.
 
 Each takes a matrix [outputs, inputs] or a vector [outputs], and the file's keys. One that moves
 whole rows works as well on packed rows [outputs, bytes], so codes are never rounded again.
@@ -24,12 +24,14 @@ class Transform(NamedTuple):
 
 def _pair_rows(tensor: Tensor, keys: Keys) -> Tensor:
     """transformers rotates a head's two halves into each other, and llama.cpp neighbouring rows."""
-    size = keys.get("attention.key_length") or keys["embedding_length"] // keys["attention.head_count"]
+    size = (
+        keys.get("attention.key_length") or keys["embedding_length"] // keys["attention.head_count"]
+    )
     return tensor.unflatten(0, (-1, 2, size // 2)).transpose(1, 2).flatten(0, 2)
 
 
 def _tiled(tensor: Tensor, axis: int, keys: Keys) -> Tensor:
-    """Value heads that share a key head are neighbours in transformers; llama.cpp deals them out."""
+    """Value heads that share a key head are neighbours in the source; llama.cpp deals them out."""
     groups, heads = keys["ssm.group_count"], keys["ssm.time_step_rank"]
     split = tensor.unflatten(axis, (groups, heads // groups, -1))
     return split.transpose(axis, axis + 1).flatten(axis, axis + 2)
