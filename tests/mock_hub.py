@@ -11,6 +11,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, utils
 
+from quantplan.checkpoint.files import Checkpoint
+from quantplan.checkpoint.hub import NotServed, Unreachable
+
 TOKEN = "hf_aSecretThatMustNotLeak"
 API = re.compile(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?")
 FILE = re.compile(r"(?:/datasets)?/([^/]+/[^/]+)/resolve/([^/]+)/(.+)")
@@ -75,6 +78,9 @@ class Handler(BaseHTTPRequestHandler):
         commit, files = hub.repos[repo][revision]
         if api:
             tree = [tree_entry(*item) for item in files.items()]
+            for entry in tree if repo in hub.gated else ():
+                if "lfs" in entry:
+                    entry["lfs"]["oid"] = "*" * 64
             info = tree if route == "tree" else {"id": repo, "sha": commit}
             return 200, {}, json.dumps(info).encode()
         if repo in hub.gated:
@@ -90,6 +96,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+def require_published(repo):
+    """Skip a test on a real model if the real Hub does not give it, and for no other reason."""
+    try:
+        Checkpoint.open(repo)
+    except (Unreachable, NotServed) as error:
+        pytest.skip(f"needs the Hub or its cache: {error}")
 
 
 @pytest.fixture

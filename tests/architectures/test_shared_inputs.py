@@ -99,3 +99,37 @@ def test_sharing_changes_no_weight(tmp_path):
     job.run(tmp_path / "apart")
     shared, apart = (dequantized(tmp_path / name / "codes") for name in ("shared", "apart"))
     torch.testing.assert_close(shared, apart, atol=0, rtol=0)
+
+
+def wrapped(error):
+    outer = ValueError("could not build the layer")
+    outer.__cause__ = error
+    return outer
+
+
+def failed_allocation():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(2**60, dtype=torch.uint8)
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        MemoryError,
+        KeyboardInterrupt,
+        failed_allocation,
+        lambda: torch.OutOfMemoryError("CUDA out of memory."),
+        lambda: OSError(28, "No space left on device"),
+        lambda: wrapped(MemoryError()),
+    ],
+)
+def test_a_passing_fault_is_never_a_result(monkeypatch, make):
+    error = make()
+
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", fail)
+    with pytest.raises(type(error)):
+        prove_shared_inputs(tiny_config("llama"), load_definitions().for_type("llama"), "gptq")

@@ -1,8 +1,6 @@
 import pytest
+from mock_hub import require_published
 from quantizing import Job
-
-from quantplan.checkpoint.files import Checkpoint
-from quantplan.errors import QuantplanError
 
 
 @pytest.mark.parametrize(
@@ -14,10 +12,7 @@ from quantplan.errors import QuantplanError
     ],
 )
 def test_published_checkpoints_are_covered(source, keys, unloaded, matrices):
-    try:
-        Checkpoint.open(source)
-    except QuantplanError as error:
-        pytest.skip(f"needs the Hub or its cache: {error}")
+    require_published(source)
     job = Job(source)
     rows = job.owners.to_pylist()
     assert len({row["key"] for row in rows}) == keys

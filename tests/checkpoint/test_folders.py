@@ -16,7 +16,7 @@ from quantplan.checkpoint import digests, layout
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.checkpoint.layout import INDEX
 from quantplan.checkpoint.manifest import read_manifest
-from quantplan.checkpoint.pin import pin
+from quantplan.checkpoint.pin import omissions, pin
 from quantplan.checkpoint.tensors import TORCH_DTYPES
 from quantplan.checkpoint.weights import Entry, Weights, open_weights
 from quantplan.errors import QuantplanError
@@ -87,7 +87,7 @@ def test_a_pin_has_true_hashes_and_no_location(folder, tmp_path):
         assert file == {"size": len(data), "hash": "sha256:" + hashlib.sha256(data).hexdigest()}
 
 
-def test_other_formats_are_left_out(folder, caplog):
+def test_other_formats_are_left_out(folder):
     before = set(Checkpoint.open(folder).side_files())
     kept = {"LICENSE", "tokenizer.model", "additional_chat_templates/tools.jinja"}
     others = "onnx/config.json original/model.safetensors pytorch_model.bin q4.GGUF .env"
@@ -96,7 +96,7 @@ def test_other_formats_are_left_out(folder, caplog):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("x")
     assert set(pin(folder)["files"]) == before | kept | {INDEX, FIRST, SECOND, THIRD}
-    assert "Leaving out mtp.safetensors," in caplog.text
+    assert "Leaving out mtp.safetensors. " in omissions(folder)[0]
 
 
 def test_an_extra_indexed_shard_is_part_of_the_checkpoint(folder):
@@ -221,3 +221,13 @@ def test_the_early_checks_import_no_torch():
     modules = "quantplan.checkpoint.manifest, quantplan.data.request"
     script = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+def test_the_dominant_type_counts_neither_codes_nor_scales(tmp_path):
+    tensors = {
+        "a.qweight": torch.zeros(9, 9, dtype=torch.int32),
+        "a.scales": torch.zeros(8, 8, dtype=torch.bfloat16),
+        "b.weight": torch.zeros(5, dtype=torch.float32),
+        **{f"{name}.weight": torch.zeros(3, dtype=torch.float16) for name in "cd"},
+    }
+    assert single(tmp_path, tensors).dtype == torch.float16

@@ -5,13 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from huggingface_hub import constants, file_download
-from mock_hub import TOKEN
+from huggingface_hub import constants, file_download, hf_hub_download, snapshot_download
+from mock_hub import TOKEN, require_published
 from tiny import save, tiny_model
 
 from quantplan.checkpoint.files import Checkpoint
+from quantplan.checkpoint.hub import Snapshot, Unreachable
 from quantplan.checkpoint.manifest import read_manifest
-from quantplan.checkpoint.pin import pin
+from quantplan.checkpoint.pin import omissions, pin
 from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.errors import QuantplanError
 
@@ -162,3 +163,52 @@ def test_the_token_is_sent_and_never_kept(hub, commit, tmp_path, caplog, capfd):
     files = [path.read_text("latin-1") for path in tmp_path.rglob("*") if path.is_file()]
     written = [json.dumps(pinned), str(failure.value), caplog.text, *capfd.readouterr(), *files]
     assert not [text for text in written if TOKEN in text]
+
+
+@pytest.mark.parametrize("honoured", [True, False])
+def test_a_range_from_the_middle_of_a_file(hub, commit, folder, honoured):
+    hub.honours_ranges = honoured
+    data, snapshot = (folder / FIRST).read_bytes(), Snapshot(REPO, commit)
+    for start, size in ((70_000, 66_000), (len(data) - 5, 50), (9, 0)):
+        assert snapshot.read(FIRST, start, size) == data[start : start + size]
+
+
+def test_masked_hashes_ask_for_a_login_even_with_every_file_cached(hub, commit):
+    pinned = pin(REPO)
+    read_all(pinned)
+    hub.gated.add(REPO)
+    with pytest.raises(QuantplanError, match=r"is gated.*hf auth login"):
+        pin(REPO)
+    pinned["files"][FIRST]["hash"] = "sha256:" + "*" * 64  # as an earlier release pinned it
+    with pytest.raises(QuantplanError, match=r"is gated.*hf auth login.*pin it again"):
+        read_all(pinned)
+
+
+@pytest.mark.parametrize("listed", [True, False])
+@pytest.mark.parametrize("absent", ["LICENSE", "generation_config.json"])
+def test_an_outage_never_shortens_a_pin(hub, folder, monkeypatch, listed, absent):
+    (folder / "LICENSE").write_text("terms")
+    hub.publish(REPO, folder)
+    if listed:
+        snapshot_download(REPO, ignore_patterns=[absent])
+    else:
+        for name in {path.name for path in folder.iterdir()} - {absent}:
+            hf_hub_download(REPO, name)
+    break_hub(hub, monkeypatch, 503)
+    doubt = f"lacks {absent}" if listed else "does not say whether it holds all"
+    with pytest.raises(Unreachable, match=doubt):
+        pin(REPO)
+    assert EMBEDDING in open_weights(REPO).entries  # loading records nothing
+    break_hub(hub, monkeypatch, "offline")
+    assert pin(REPO)["cached_files_only"]
+    assert doubt in omissions(REPO)[-1]
+
+
+def test_a_real_model_is_skipped_only_when_it_is_not_served(hub, folder):
+    (folder / "config.json").write_text("{}")
+    hub.publish(REPO, folder)
+    with pytest.raises(pytest.skip.Exception):
+        require_published("owner/missing")
+    with pytest.raises(BaseException, match="has no model_type") as raised:
+        require_published(REPO)
+    assert raised.type is QuantplanError

@@ -1,5 +1,8 @@
+import json
+
 import pytest
 import torch
+from safetensors.torch import save_file
 from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
@@ -49,3 +52,42 @@ def test_a_source_against_itself_has_no_divergence(tmp_path):
     metrics, _ = scored(tmp_path, model, model, tiny_tokens())
     assert (metrics["kl"], metrics["top1_agreement"], metrics["bits_per_weight"]) == (0, 1, 16)
     assert metrics["size_bytes"] == 2 * sum(p.numel() for p in model.parameters())
+
+
+def stored_as(folder, model, state, **fields):
+    save_file(state, save(model, folder) / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return open_weights(folder)
+
+
+@pytest.mark.parametrize("source_has", ["no more", "the head twice", "masks", "FP8 scales"])
+def test_bits_are_counted_for_each_weight_of_the_source(tmp_path, source_has):
+    model = tiny_model(dtype=torch.bfloat16, tie_word_embeddings=True)
+    untied = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    state, name = dict(untied), "model.layers.0.mlp.up_proj.weight"
+    if source_has != "the head twice":
+        del state["lm_head.weight"]
+    if source_has == "masks":
+        state["model.layers.0.self_attn.bias"] = torch.ones(1, 1, 64, 64)
+    if source_has == "FP8 scales":
+        state |= {name: state[name].to(torch.float8_e4m3fn), f"{name}_scale": torch.ones(128, 1)}
+    source = stored_as(tmp_path / "source", model, state)
+    # As after a rotation, which gives a tied model a head of its own.
+    export = stored_as(tmp_path / "export", model, untied, tie_word_embeddings=False)
+    write_reference(source, tiny_tokens(), tmp_path / "reference")
+    metrics, _ = evaluate(source, export, tmp_path / "reference", tiny_tokens())
+    bits = 16 * sum(tensor.numel() for tensor in untied.values())
+    assert metrics["bits_per_weight"] == pytest.approx(bits / model.num_parameters(), abs=1e-4)
+    assert "not_simulated" not in metrics
+
+
+def test_a_score_names_the_rounding_that_it_leaves_out(tmp_path):
+    model = tiny_model()
+    source = open_weights(save(model, tmp_path / "source"))
+    eight = {"num_bits": 8}
+    config = {"config_groups": {"all": {"input_activations": eight}}, "kv_cache_scheme": eight}
+    other = stored_as(tmp_path / "other", model, model.state_dict(), quantization_config=config)
+    write_reference(source, tiny_tokens(), tmp_path / "reference")
+    metrics, _ = evaluate(source, other, tmp_path / "reference", tiny_tokens())
+    assert metrics["not_simulated"] == ["activations", "KV cache"]

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 from quantplan.checkpoint import layout
 from quantplan.checkpoint.digests import digest, signature
-from quantplan.checkpoint.hub import Snapshot
+from quantplan.checkpoint.hub import Snapshot, gated, is_masked
+from quantplan.checkpoint.needs import Tree, needed_files
 from quantplan.checkpoint.pin import describe
 from quantplan.errors import QuantplanError
 
@@ -33,11 +34,24 @@ class Checkpoint:
         return layout.read_object(self.path(layout.CONFIG))
 
     def shards(self) -> list[str]:
-        return sorted(name for name in self.pin["files"] if name.endswith(".safetensors"))
+        """The files of the model's own tensors. A module in a subfolder may have others."""
+        return list(self._shards)
 
     def side_files(self) -> list[str]:
-        """Every file but the shards and their index, config.json included."""
-        return sorted(filter(layout.is_side_file, self.pin["files"]))
+        """Every file but the shards and their index, config.json and subfolders included."""
+        return list(self._side_files)
+
+    @cached_property
+    def _shards(self) -> list[str]:
+        if layout.INDEX not in self.pin["files"]:
+            return [layout.SINGLE]
+        return sorted(set(layout.read_index(self.path(layout.INDEX)).values()))
+
+    @cached_property
+    def _side_files(self) -> list[str]:
+        # Chosen again, as a pin from an earlier release lists everything that was in the folder.
+        needed = needed_files(Tree.of_names(self.pin["files"], self.path))
+        return sorted(needed.difference(self._shards))
 
     def folder(self) -> Path:
         """A local folder that holds every side file."""
@@ -60,7 +74,7 @@ class Checkpoint:
         path = self._snapshot.cached(name) if self._snapshot else self.path(name)
         if path is None:
             assert self._snapshot
-            return self._snapshot.head(name, size)
+            return self._snapshot.read(name, 0, size)
         with path.open("rb") as file:
             return file.read(size)
 
@@ -69,6 +83,8 @@ class Checkpoint:
 
     def _check(self, name: str, path: Path) -> None:
         size, pinned = self.pin["files"][name]["size"], self.pin["files"][name]["hash"]
+        if is_masked(pinned):
+            raise QuantplanError(f"{gated(self.source)} Then pin it again: `dvc repro -f pin`.")
         if path.stat().st_size == size and (
             pinned is None or digest(path, pinned.partition(":")[0]) == pinned
         ):

@@ -1,8 +1,8 @@
 """Every request to the Hugging Face Hub, and what to tell the user when one fails."""
 
-import logging
+import errno
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,10 @@ class Unreachable(TransientError):
     """The Hub gave no answer, as opposed to a refusal."""
 
 
+class NotServed(QuantplanError):
+    """The Hub has no such repository, or none for this user."""
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A repository at one commit."""
@@ -34,22 +38,43 @@ class Snapshot:
         path = hf.try_to_load_from_cache(self.repo, name, revision=self.commit, repo_type=self.kind)
         return Path(path) if isinstance(path, str) else None
 
+    def from_cache(self, name: str) -> Path:
+        if (path := self.cached(name)) is None:
+            raise FileNotFoundError(errno.ENOENT, "Not in the cache", name)
+        return path
+
+    def remembered(self) -> list[str] | None:
+        """The names of all of the commit's files, if the cache has its listing."""
+        with suppress(errors.CachedRepoTreeNotFoundError):
+            tree = hf.get_cached_repo_tree(self.repo, revision=self.commit, repo_type=self.kind)
+            return [file.path for file in tree]
+        return None
+
     def download(self, name: str) -> Path:
         with _explained(self.repo, f"{name} of {self.repo}"):
             return Path(
                 hf.hf_hub_download(self.repo, name, revision=self.commit, repo_type=self.kind)
             )
 
-    def head(self, name: str, size: int) -> bytes:
-        """The first `size` bytes of a file, even from a server that ignores ranges."""
+    def read(self, name: str, start: int, size: int) -> bytes:
+        """`size` bytes of a file from `start`, even from a server that ignores ranges."""
+        if not size:
+            return b""
         url = hf.hf_hub_url(self.repo, name, revision=self.commit, repo_type=self.kind)
-        headers = utils.build_hf_headers() | {"range": f"bytes=0-{size - 1}"}
+        headers = utils.build_hf_headers() | {"range": f"bytes={start}-{start + size - 1}"}
         with (
             _explained(self.repo, f"{name} of {self.repo}"),
             utils.http_stream_backoff("GET", url, headers=headers, timeout=TIMEOUT) as response,
         ):
             utils.hf_raise_for_status(response)
-            return next(response.iter_bytes(size), b"")
+            unwanted = 0 if response.status_code == httpx2.codes.PARTIAL_CONTENT else start
+            data = bytearray()
+            for chunk in response.iter_bytes():
+                data += chunk[unwanted:]
+                unwanted = max(0, unwanted - len(chunk))
+                if len(data) >= size:
+                    break
+            return bytes(data[:size])
 
 
 def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snapshot, Listing]:
@@ -61,11 +86,20 @@ def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snaps
             api = hf.HfApi()
             commit = api.resolve_revision(repo, revision=revision, repo_type=kind).resolved
             tree = api.list_repo_tree(repo, revision=commit, repo_type=kind, recursive=True)
-            return Snapshot(repo, commit, kind), {
+            listing = {
                 file.path: _listed(file.size, file.lfs.sha256 if file.lfs else file.blob_id)
                 for file in tree
                 if isinstance(file, RepoFile)
             }
+        if any(is_masked(file["hash"]) for file in listing.values()):
+            raise gated(repo)
+        snapshot = Snapshot(repo, commit, kind)
+        if kind == "model" and snapshot.remembered() is None:
+            # This fetches no file. It stores the listing, by which a later run without the Hub
+            # can tell whether the cache is complete.
+            with suppress(QuantplanError), _explained(repo, repo):
+                hf.snapshot_download(repo, revision=commit, repo_type=kind, allow_patterns=[])
+        return snapshot, listing
     except Unreachable as unreachable:
         try:
             folder = Path(
@@ -79,7 +113,6 @@ def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snaps
             )
         except errors.LocalEntryNotFoundError:
             raise unreachable from None
-    logging.getLogger(__name__).warning("The Hub is out of reach; using the cached %s.", repo)
     return Snapshot(repo, folder.name, kind, offline=True), {
         # The cache links each file to a blob that is named after its hash.
         path.relative_to(folder).as_posix(): _listed(
@@ -88,6 +121,17 @@ def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snaps
         for path in folder.rglob("*")
         if path.is_file()
     }
+
+
+def is_masked(listed: str | None) -> bool:
+    """To those who may not read a gated repository, the Hub lists hashes as asterisks."""
+    return "*" in (listed or "")
+
+
+def gated(repo: str) -> NotServed:
+    return NotServed(
+        f"{repo} is gated. Accept its terms on its Hub page, then run `hf auth login`."
+    )
 
 
 def _listed(size: int, blob: str | None) -> dict[str, Any]:
@@ -104,11 +148,9 @@ def _explained(repo: str, what: str) -> Iterator[None]:
             f"{repo} is neither a folder nor a Hub id such as owner/name. Check the path."
         ) from None
     except errors.GatedRepoError:
-        raise QuantplanError(
-            f"{repo} is gated. Accept its terms on its Hub page, then run `hf auth login`."
-        ) from None
+        raise gated(repo) from None
     except errors.RepositoryNotFoundError:
-        raise QuantplanError(
+        raise NotServed(
             f"{repo} is neither a local path nor a Hub repository that you can see. "
             "Check the spelling; for a private one, run `hf auth login`."
         ) from None
@@ -136,7 +178,7 @@ def _failure(error: Exception, what: str) -> QuantplanError:
     if status == 429:
         reason = "the Hub is rate-limiting. Wait a few minutes, or run `hf auth login`."
     elif status and status < 500:
-        return QuantplanError(
+        return (NotServed if status in (401, 403, 404) else QuantplanError)(
             f"The Hub answered {status} for {what}. Check the name, your access and HF_ENDPOINT."
         )
     elif status:

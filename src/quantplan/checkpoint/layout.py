@@ -1,23 +1,19 @@
-"""Which files of a folder or repository make up the checkpoint."""
+"""Which files of a folder or repository hold the weights."""
 
 import json
 import re
 from collections.abc import Collection
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 from quantplan.errors import QuantplanError, some
 
 CONFIG = "config.json"
+CARD = "README.md"
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 MAX_JSON_BYTES = 256 << 20  # the index of a checkpoint with two million tensors
 PICKLED = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
-WEIGHTS = (
-    *PICKLED,
-    *(".safetensors", ".index.json", ".gguf", ".ggml", ".onnx", ".onnx_data", ".h5"),
-    *(".msgpack", ".ot", ".tflite", ".mlmodel", ".npz", ".nemo", ".llamafile"),
-)
 # No part is empty or starts with a dot, so the name stays inside its folder on any system.
 SHARD_NAME = re.compile(r"([^./\\:][^/\\:]*/)*[^./\\:][^/\\:]*\.safetensors")
 
@@ -76,15 +72,4 @@ def weight_files(source: str, names: Collection[str], indexed: set[str]) -> list
         )
     raise QuantplanError(
         f"{source} has no {SINGLE}. Name a checkpoint in Hugging Face's safetensors layout."
-    )
-
-
-def is_side_file(name: str) -> bool:
-    """Whether a file travels with the weights: configs, tokenizer, templates, code, licence."""
-    path = PurePosixPath(name)
-    return (
-        str(path.parent) in (".", "additional_chat_templates")
-        and not path.name.startswith(".")
-        and not name.lower().endswith(WEIGHTS)
-        and name != "params.json"  # describes a consolidated copy of the weights
     )

@@ -44,7 +44,8 @@ def scaled_entries(
     stored: dict[str, Stored], config: dict[str, Any], read: Read
 ) -> Iterator[tuple[str, Entry]]:
     """An entry for each weight that has a scale which fits it."""
-    decoder = _Decoder(read, _model_dtype(config), _declared_block(quantization_config(config)))
+    dtype = declared_dtype(config) or torch.bfloat16
+    decoder = _Decoder(read, dtype, _declared_block(quantization_config(config)))
     for weight in stored.values():
         if weight.dtype not in FP8 and weight.dtype not in NIBBLES:
             continue
@@ -60,11 +61,12 @@ def scaled_entries(
             yield weight.key.removesuffix("_blocks").removesuffix("_packed"), entry
 
 
-def _model_dtype(config: dict[str, Any]) -> torch.dtype:
+def declared_dtype(config: dict[str, Any]) -> torch.dtype | None:
+    """The type that `config.json` asks to be loaded in, whatever the files hold."""
     parts = (config, config.get("text_config") or {})
     names = (part.get(field) for part in parts for field in ("dtype", "torch_dtype"))
     floats = (name for name in names if name in ("bfloat16", "float16", "float32"))
-    return getattr(torch, next(floats, "bfloat16"))
+    return next((getattr(torch, name) for name in floats), None)
 
 
 def _declared_block(quantization: dict[str, Any]) -> tuple[int, ...]:

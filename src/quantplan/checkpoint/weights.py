@@ -1,6 +1,8 @@
 """A checkpoint's tensors as floats, whatever they are stored as."""
 
 import copy
+import math
+from collections import Counter
 from pathlib import Path
 from typing import Self
 
@@ -40,6 +42,16 @@ class Weights:
             for key, stored in self.stored.items()
             if key not in consumed
         } | decoded
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The float type that most weights have, once decoded. Codes and scales do not count."""
+        sizes: Counter[torch.dtype] = Counter({torch.bfloat16: 0})
+        for key, entry in self.entries.items():
+            wide = entry.dtype.is_floating_point and entry.dtype.itemsize > 1
+            if wide and "scale" not in key.rpartition(".")[2]:
+                sizes[entry.dtype] += math.prod(entry.shape)
+        return sizes.most_common(1)[0][0]
 
     def with_entries(self, entries: dict[str, Entry]) -> Self:
         """A view in which `entries` replace those that are made from any of the same keys."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from quantplan.checkpoint.scaled import quantization_config
 from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
 from quantplan.evaluation.reference import BATCH_TOKENS, at_head, read_reference
@@ -57,7 +58,10 @@ def evaluate(
         "top1_agreement": agree.mean().item(),
     }
     rounded = {name: float(f"{value:.6g}") for name, value in metrics.items()}
-    return rounded | sizes(source, quantized) | {"tokens": tokens.numel()}, kl.float()
+    scope: dict[str, Any] = {"tokens": tokens.numel()}
+    if ignored := not_simulated(quantized.checkpoint.config):
+        scope["not_simulated"] = ignored
+    return rounded | sizes(original, quantized) | scope, kl.float()
 
 
 def compare(source: Tensor, quantized: Tensor, tokens: Tensor) -> Tensor:
@@ -83,18 +87,45 @@ def _interval(window_means: np.ndarray) -> dict[str, float]:
     return {"kl_low": low, "kl_high": high}
 
 
-def sizes(source: Weights, quantized: Weights) -> dict[str, float]:
-    """Stored bytes, and bits per weight with scales counted: overall, and in coded matrices."""
+def not_simulated(config: dict[str, Any]) -> list[str]:
+    """What a checkpoint rounds when it is served, beyond the weights that are scored here."""
+    quantization = quantization_config(config)
+    groups = (quantization.get("config_groups") or {}).values()
+    activations = (
+        any(group.get("input_activations") or group.get("output_activations") for group in groups)
+        or quantization.get("quant_method") in ("fp8", "fbgemm_fp8", "mxfp8")
+        or quantization.get("quant_algo") == "FP8"  # ModelOpt's
+    )
+    cache = quantization.get("kv_cache_scheme") or quantization.get("kv_cache_quant_algo")
+    return [name for name, used in (("activations", activations), ("KV cache", cache)) if used]
+
+
+def sizes(original: StreamedModel, quantized: Weights) -> dict[str, float]:
+    """Stored bytes, and stored bits for each weight: of the source, and of the coded matrices."""
     nbytes = dict(zip(*(quantized.manifest[c].to_pylist() for c in ("key", "nbytes")), strict=True))
     coded = [entry for entry in quantized.entries.values() if entry.encoding]
-
-    def bits(entries: Any) -> float:
-        stored = sum(nbytes[key] for entry in entries for key in entry.keys)
-        return round(8 * stored / max(1, sum(math.prod(entry.shape) for entry in entries)), 4)
-
+    coded_bytes = sum(nbytes[key] for entry in coded for key in entry.keys)
+    coded_weights = sum(math.prod(entry.shape) for entry in coded)
     return {
         "size_bytes": sum(nbytes.values()),
-        "source_size_bytes": sum(source.manifest["nbytes"].to_pylist()),
-        "bits_per_weight": bits(quantized.entries.values()),
-        "quantized_bits_per_weight": bits(coded),
+        "source_size_bytes": sum(original.weights.manifest["nbytes"].to_pylist()),
+        "bits_per_weight": round(8 * sum(nbytes.values()) / count_weights(original), 4),
+        "quantized_bits_per_weight": round(8 * coded_bytes / max(1, coded_weights), 4),
     }
+
+
+def count_weights(streamed: StreamedModel) -> int:
+    """The model's parameters, each once, and those of stored layers that it does not load."""
+    lineage, entries = streamed.lineage, streamed.weights.entries
+
+    def is_tied(name: str) -> bool:
+        if name in lineage.ties and name in lineage.recipes:  # stored twice
+            return torch.equal(*streamed.read([name, lineage.ties[name]]).values())
+        return name in lineage.ties
+
+    parameters = streamed.model.named_parameters(remove_duplicate=False)
+    # Older checkpoints also store attention masks [1, 1, L, L] and rotary frequencies.
+    unloaded = (entries[key].shape for key in lineage.unloaded if not key.endswith("inv_freq"))
+    return sum(p.numel() for name, p in parameters if not is_tied(name)) + sum(
+        math.prod(shape) for shape in unloaded if shape and shape[:2] != (1, 1)
+    )

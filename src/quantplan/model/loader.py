@@ -1,7 +1,7 @@
 """A model shell that holds only the weights in use."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Sequence
 from itertools import islice
 from types import SimpleNamespace
@@ -17,18 +17,9 @@ from quantplan.model.lineage import Recipe, trace
 from quantplan.model.shell import build_model, inside, load_config, make_unstored, put, submodels
 
 
-def stored_dtype(weights: Weights) -> torch.dtype:
-    """The float type that most of the checkpoint's weights have."""
-    sizes: Counter[torch.dtype] = Counter()
-    for entry in weights.entries.values():
-        if entry.dtype.is_floating_point:
-            sizes[entry.dtype] += torch.Size(entry.shape).numel()
-    return sizes.most_common(1)[0][0]
-
-
 def compute_dtype(weights: Weights, device: str) -> torch.dtype:
     """The checkpoint's own type where the device multiplies it fast, and otherwise float32."""
-    dtype = stored_dtype(weights)
+    dtype = weights.dtype
     fast = device != "cpu" or (
         dtype == torch.bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16")
     )
@@ -47,7 +38,7 @@ class StreamedModel:
     ) -> None:
         self.weights = weights
         self.device = torch.device(device)
-        self.dtype = dtype or stored_dtype(weights)
+        self.dtype = dtype or weights.dtype
         config = load_config(weights.checkpoint.folder(), trust_remote_code)
         self.model = build_model(config, "meta", self.dtype, trust_remote_code)
         self.lineage = trace(self.model, weights.entries)
@@ -148,7 +139,7 @@ class StreamedModel:
             return {
                 key: part.to("cpu", entries[key].dtype, copy=True) for key, part in parts.items()
             }
-        dtype = entries[next(iter(recipe.sources))].dtype if recipe else stored_dtype(self.weights)
+        dtype = entries[next(iter(recipe.sources))].dtype if recipe else self.weights.dtype
         return {self._stored_name(name): tensor.to("cpu", dtype, copy=True)}
 
     def restore(self, name: str, keys: Container[str], read: Callable[[str], Tensor]) -> None:
