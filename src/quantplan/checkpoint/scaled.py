@@ -12,7 +12,7 @@ from torch import Tensor
 from quantplan.checkpoint.header import Stored
 from quantplan.checkpoint.tensors import Entry
 from quantplan.errors import QuantplanError
-from quantplan.grids.codes import E2M1
+from quantplan.grids.e2m1 import E2M1
 
 Read = Callable[[str, slice | None], Tensor]
 
@@ -145,7 +145,7 @@ class _Decoder:
 
     def _decode_mxfp4(self, key: str, scale_key: str, transposed: bool, rows: slice) -> Tensor:
         scale = _as_float(self.read(scale_key, rows))
-        levels = torch.tensor([*E2M1, *(-v for v in E2M1)], device="cpu")
+        levels = torch.tensor(E2M1, device="cpu")
         pairs = torch.cartesian_prod(levels, levels).flip(1)  # by byte: low nibble, high nibble
         values = pairs.index_select(0, self.read(key, rows).view(torch.uint8).view(-1).int())
         weight = values.view(*scale.shape, MX_BLOCK).mul_(scale[..., None]).flatten(-2)
