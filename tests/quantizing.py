@@ -8,6 +8,7 @@ from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
+from quantplan.formats.export import export
 from quantplan.grids.codes import CodeStore
 from quantplan.methods.registry import make_method
 from quantplan.plan.registry import load_definitions
@@ -15,7 +16,10 @@ from quantplan.runtimes.limits import limits
 
 
 class Job:
-    def __init__(self, folder, method="gptq", loader="vllm", **scheme):
+    def __init__(
+        self, folder, method="gptq", loader="vllm", format_name="compressed_tensors", **scheme
+    ):
+        self.format_name = format_name
         self.method = make_method(method) if isinstance(method, str) else method
         self.weights = open_weights(folder)
         config = self.weights.checkpoint.config
@@ -29,7 +33,7 @@ class Job:
             definition,
             self.method.name,
             SchemeRequest(**{"group_size": 32} | scheme),
-            limits("compressed_tensors", loader),
+            limits(format_name, loader),
             config,
         )
 
@@ -43,6 +47,14 @@ class Job:
             **{"batch_tokens": 64} | options,
         )
         return {row["name"]: row for row in table.to_pylist()}
+
+    def export(self, work):
+        """The folder of the checkpoint that is made from `work/codes`."""
+        stored = (work / "codes", work / "quantized", self.format_name)
+        export(
+            self.weights, self.owners, self.targets, *stored, method=self.method.name, quiet=True
+        )
+        return work / "quantized"
 
 
 def file_bytes(folder):

@@ -34,7 +34,9 @@ def read_sensitivities(
 ) -> dict[str, Sensitivity]:
     """By name: those of the layer's dense targets, and of the layer's own output."""
     path = folder / f"{layer}.safetensors"
-    tensors = load_file(path, str(device)) if path.exists() else {}
+    # Not loaded onto the device: to safetensors, a bare "cuda" is GPU 0 and not this rank's own.
+    stored = load_file(path) if path.exists() else {}
+    tensors = {key: tensor.to(device) for key, tensor in stored.items()}
     return {
         name: Sensitivity(tensors[f"{name}:curvature"], ranks.share(tensors[f"{name}:tokens"]))
         for name in sorted({key.rpartition(":")[0] for key in tensors})

@@ -1,0 +1,95 @@
+"""Every CUDA branch, on a stand-in for the second GPU. It proves placement, and no numerics."""
+
+import pytest
+import torch
+from pretend_gpu import WrongDevice, pretend_gpu
+from quantizing import Job, dequantized
+from tiny import tiny_checkpoint, tiny_tokens
+
+from quantplan.checkpoint.weights import open_weights
+from quantplan.data.request import Request
+from quantplan.data.tokens import make_tokens
+from quantplan.evaluation.metrics import evaluate
+from quantplan.evaluation.reference import write_reference
+from quantplan.grids.grid import GRIDS
+from quantplan.methods.registry import METHODS
+
+SMALL = {"num_hidden_layers": 1}
+
+
+def quick(name, **settings):
+    return METHODS[name](
+        **settings | {"tuned": {"steps": 1}, "awq": {"exponents": 2}}.get(name, {})
+    )
+
+
+def assert_agrees_with_the_cpu(job, work, **options):
+    """Sums in another order turn a few roundings, and GPTQ passes each on to later columns."""
+    tokens = tiny_tokens(2, 64)
+    cpu = job.run(work / "cpu", tokens)
+    with pretend_gpu() as gpu:
+        cuda = job.run(work / "cuda", tokens, device="cuda", **options)
+    assert gpu.peak > 0
+    for field in ("tokens", "fallback"):
+        assert [r[field] for r in cuda.values()] == pytest.approx(
+            [r[field] for r in cpu.values()], abs=2
+        )
+    ours, theirs = (dequantized(work / device / "codes") for device in ("cuda", "cpu"))
+    first = job.targets[0].name
+    assert (ours[first] == theirs[first]).float().mean() > 0.99
+    errors = [sum(r["error"] for r in records.values()) for records in (cuda, cpu)]
+    assert errors[0] == pytest.approx(errors[1], rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "misplaced",
+    [
+        lambda x: x + torch.ones(3),
+        lambda x: x + torch.ones(3, device="cuda:0"),
+        lambda x: x.numpy(),
+    ],
+)
+def test_the_stand_in_refuses_what_cuda_would(misplaced):
+    with pretend_gpu(), pytest.raises(WrongDevice):
+        misplaced(torch.ones(3, device="cuda"))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_method_with_experts(tmp_path, method):
+    folder = tiny_checkpoint(tmp_path / "model", "qwen3_moe", num_experts=3, **SMALL)
+    assert_agrees_with_the_cpu(Job(folder, quick(method)), tmp_path)
+
+
+@pytest.mark.parametrize("grid", GRIDS)
+def test_every_grid(tmp_path, grid):
+    folder = tiny_checkpoint(tmp_path / "model", **SMALL)
+    others = [{"match": glob, "skip": True} for glob in ("*.mlp.*", "*.[qkv]_proj")]
+    job = Job(folder, "drift", grid=grid, group_size="auto", rules=others)
+    assert_agrees_with_the_cpu(job, tmp_path)
+
+
+def test_rotation_and_spilled_activations(tmp_path):
+    job = Job(tiny_checkpoint(tmp_path / "model"), quick("drift", rotate=True), symmetric=False)
+    assert_agrees_with_the_cpu(job, tmp_path, budget=0)
+
+
+def test_generated_text(tmp_path):
+    weights, request = open_weights(tiny_checkpoint(tmp_path)), Request("generated", 3, 12, 0)
+    cpu, _ = make_tokens(weights, request, "calibration")
+    with pretend_gpu() as gpu:
+        cuda, _ = make_tokens(weights, request, "calibration", "cuda")
+    assert gpu.peak > 0
+    assert torch.equal(cuda, cpu)
+
+
+def test_scoring(tmp_path):
+    first, second = (open_weights(tiny_checkpoint(tmp_path / f"{s}", seed=s)) for s in (0, 1))
+
+    def kl(device):
+        write_reference(first, tiny_tokens(), tmp_path / device, device)
+        return evaluate(first, second, tmp_path / device, tiny_tokens(), device)[1]
+
+    with pretend_gpu() as gpu:
+        cuda = kl("cuda")
+    assert gpu.peak > 0
+    torch.testing.assert_close(cuda, kl("cpu"))
