@@ -91,7 +91,7 @@ def trained_pieces(**options):
     settings |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(TEXTS[:5] + ["naïve 日本語"]),
+        sentence_iterator=iter([*TEXTS[:5], "naïve 日本語"]),
         model_writer=model,
         **{"vocab_size": 480, "hard_vocab_limit": False, "minloglevel": 2} | settings | options,
     )

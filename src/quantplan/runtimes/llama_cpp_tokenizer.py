@@ -58,12 +58,7 @@ def write_alone(vocabulary: Vocabulary, file: Path) -> Path:
 
 def _encoder(folder: Path) -> Callable[[str, bool], list[int]]:
     """The publisher's tokenizer.json as it stands: transformers replaces parts of some."""
-    if (folder / "tokenizer.json").is_file():
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        return lambda text, special: tokenizer.encode(text, add_special_tokens=special).ids
-    from transformers import AutoTokenizer
-
-    converted = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    return lambda text, special: converted.encode(text, add_special_tokens=special)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.no_padding()
+    tokenizer.no_truncation()
+    return lambda text, special: tokenizer.encode(text, add_special_tokens=special).ids
