@@ -31,7 +31,7 @@ from quantplan.methods.registry import make_method
 from quantplan.model.loader import load_whole
 from quantplan.model.twin import build_twin, twin_tokens
 from quantplan.plan.registry import load_definitions
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 
 SMOLLM2, GPT2 = "HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"
 TEXT = "The river rises in the hills to the north, and reaches the sea after about ninety miles."

@@ -14,7 +14,7 @@ from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.plan.definition import Definition
 from quantplan.plan.registry import Registry
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 
 # Written out here, so that these tests do not move with the shipped definitions.
 DEFINITIONS = """\

@@ -36,3 +36,12 @@ def pytest_runtest_makereport(item):
     if skipped and item.get_closest_marker("llama_cpp") and item.config.option.require_engines:
         report.outcome, report.longrepr = "failed", f"An engine test was skipped: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_worker_for_all_tests():
+    """A loader's process takes seconds to start, and hundreds of models are rehearsed."""
+    from quantplan.runtimes.environment import workers_kept
+
+    with workers_kept():
+        yield

@@ -3,15 +3,17 @@
 import copy
 from dataclasses import dataclass, replace
 from pathlib import Path
+from unittest.mock import patch
 
 import pyarrow as pa
 import torch
 
 from quantplan.audit.owners import map_owners
 from quantplan.checkpoint.weights import Weights, open_weights
+from quantplan.formats import shards
 from quantplan.formats.export import export
-from quantplan.grids.codes import write_codes
-from quantplan.runtimes.rehearse import random_codes
+from quantplan.grids.codes import random_codes
+from quantplan.grids.store import write_codes
 from quantplan.targets import Scheme, Target
 
 INT4 = Scheme(group_size=32, scale_dtype="float32")
@@ -50,7 +52,7 @@ class Job:
 
     def codes(self):
         generator = torch.Generator().manual_seed(1)
-        return {target.name: random_codes(target, generator) for target in self.targets}
+        return {t.name: random_codes(t.scheme, t.rows, t.columns, generator) for t in self.targets}
 
     def export(
         self, out: Path, format_name="compressed_tensors", codes=None, floats=None, **options
@@ -59,7 +61,8 @@ class Job:
         store.mkdir(parents=True, exist_ok=True)
         write_codes(store / "all.safetensors", codes or self.codes(), floats or {})
         arguments = (self.weights, self.owners, self.targets, store, out, format_name)
-        return export(*arguments, method="rtn", **options)
+        with patch.object(shards, "SHARD_BYTES", options.pop("shard_bytes", shards.SHARD_BYTES)):
+            return export(*arguments, method="rtn", **options)
 
     @torch.no_grad()
     def dequantized(self, model, codes=None):

@@ -7,4 +7,24 @@ A kind is a file's name without its suffix, such as `metrics` or `ledger`, or el
 from collections.abc import Callable
 from typing import Any
 
-MIGRATIONS: dict[str, list[Callable[[Any], Any]]] = {}
+
+def _status_of_the_named_loader(report: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 gave transformers' status whichever loader was named, and no details."""
+    named, stock, detail = report["loader"], report["loaders"]["transformers"], report["reason"]
+    if stock == "passed":
+        used = detail.removeprefix("loaded by ")
+        detail = f"transformers loaded the files and gave the expected logits (with {used})"
+    details = {"transformers": detail, "vllm": "vllm was not run"}
+    return report | {
+        "status": report["loaders"][named],
+        "reason": detail if named == "transformers" else f"vllm was not run. Only this: {detail}",
+        "details": details,
+        "checked_by": None if stock == "not tried" else "transformers",
+        "versions": {},
+    }
+
+
+MIGRATIONS: dict[str, list[Callable[[Any], Any]]] = {
+    "rehearsal": [lambda report: _status_of_the_named_loader(report) | {"usage": []}],
+    "reload": [lambda report: {"layers": []} | _status_of_the_named_loader(report)],
+}

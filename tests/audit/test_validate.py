@@ -107,7 +107,7 @@ def test_a_parameter_of_a_parent_needs_its_own_exclusion(llama, mend):
         ("llama", "add: {mlp: [extra_proj]}", r"lacks: mlp.extra_proj \(layers 0-11\)"),
         ("moe", "layer_modules_strict: true", r"experts.#.gate_proj \(layers 0\)"),
         ("moe", "dynamic_expert_index: num_experts_per_tok", "has 8 routed experts"),
-        ("llama", "add: {self_attn: [k_proj:!]}", "vLLM fuses"),
+        ("llama", "add: {self_attn: [k_proj:!]}", "that it fuses"),
     ],
 )
 def test_a_definition_that_does_not_fit_the_model_is_refused(name, edit, message, request):
@@ -178,13 +178,14 @@ def test_skipping_the_router_leaves_gate_proj_selected(moe):
         moe.validate(rules=[{"match": "*.mlp.gate", "bits": 8}])
 
 
-@pytest.mark.parametrize("loader", ["vllm", "transformers"])
 @pytest.mark.parametrize(
     "rule", [{"match": "*.k_proj", "skip": True}, {"match": "*.5.mlp.gate_proj", "bits": 8}]
 )
-def test_a_rule_may_not_split_what_vllm_fuses(llama, rule, loader):
-    with pytest.raises(QuantplanError, match="vLLM fuses"):
-        llama.validate(loader, rules=[rule])
+def test_a_rule_may_not_split_what_vllm_fuses_unless_the_loader_keeps_it_apart(llama, rule):
+    with pytest.raises(QuantplanError, match=r"that it fuses.*format\.loader=transformers"):
+        llama.validate("vllm", rules=[rule])
+    targets, _ = llama.validate("transformers", rules=[rule])
+    assert {t.fused for t in targets} == {t.fused for t in llama.validate("vllm")[0]}
 
 
 def test_fused_sets_hold_only_what_a_layer_really_has(llama):
@@ -212,7 +213,7 @@ def test_projections_without_roles_that_vllm_fuses_stay_together(tmp_path):
     targets, _ = case.validate(grid="nvfp4")
     fused = [t.fused for t in targets if t.layer == 0 and "in_proj" in t.name]
     assert fused == ["model.layers.0.linear_attn.in_proj_qkv+in_proj_z"] * 2
-    with pytest.raises(QuantplanError, match="vLLM fuses"):
+    with pytest.raises(QuantplanError, match="that it fuses"):
         case.validate(rules=[{"match": "*.in_proj_z", "skip": True}])
 
 

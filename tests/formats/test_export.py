@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM
 from quantplan.errors import QuantplanError
 from quantplan.formats import gptq
 from quantplan.formats.contents import Contents, Module
-from quantplan.formats.export import RUNTIME_NAMES
 from quantplan.formats.read import open_quantized, recorded_method
 from quantplan.formats.shards import write_shards
+from quantplan.formats.variants import RUNTIME_NAMES
 from quantplan.model.loader import load_whole
 
 DOWN = "model.layers.0.mlp.down_proj"
@@ -123,7 +123,7 @@ def test_a_tied_tensor_is_written_once(tmp_path, head):
 
 def test_a_tied_head_is_not_quantized_over_its_embedding(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", tie_word_embeddings=True)
-    with pytest.raises(QuantplanError, match="holds both lm_head"):
+    with pytest.raises(QuantplanError, match="lm_head cannot be quantized"):
         Job.of(source, rules={"lm_head": {}}).export(tmp_path / "out")
 
 

@@ -63,7 +63,8 @@ def hard_codes(bits, symmetric, group=32, least_zero=0, shape=(64, 64)):
     zeros = torch.randint(least_zero, top + 1, grid, generator=generator)
     scales[:2], zeros[0], zeros[1] = 0.5, least_zero, top
     assert len(codes.unique()) == 2**bits
-    return Codes(scheme, codes.byte(), scales, None if symmetric else zeros.byte())
+    parts = {"codes": codes.byte(), "scales": scales}
+    return Codes(scheme, parts if symmetric else parts | {"zeros": zeros.byte()})
 
 
 def values(codes, zeros, scales, groups=None):
@@ -99,7 +100,7 @@ def test_integers_round_trip_exactly(tmp_path, writer, reader, bits, symmetric, 
     tensors = writer.pack(made)
     codes, zeros, scales = reader(tensors, bits)
     assert (codes == made.codes.numpy()).all()
-    assert (zeros == (2 ** (bits - 1) if symmetric else made.zeros.numpy())).all()
+    assert (zeros == (2 ** (bits - 1) if symmetric else made.parts["zeros"].numpy())).all()
     assert torch.equal(scales, made.scales)
     ours = stored(tmp_path, tensors, {"quant_method": writer.QUANT_METHOD})
     assert torch.equal(ours, values(codes, zeros, scales))
@@ -162,14 +163,15 @@ def test_floats_round_trip_exactly(tmp_path, grid):
     bytes_ = torch.randint(100, 127, (8, 4), generator=generator).byte()
     if grid == "fp8":
         codes[codes % 128 == 127] = 0
-        made = Codes(Scheme(grid, 8, -1), codes, bytes_[:, :1] / 128)
+        made = Codes(Scheme(grid, 8, -1), {"codes": codes, "scales": bytes_[:, :1] / 128})
         t = compressed_tensors.pack(made)
         expected = e4m3(t["weight"].view(torch.uint8).int()) * t["weight_scale"].numpy()
     else:
-        made = Codes(Scheme(grid, 4, 32), codes % 16, bytes_[:, :2])
+        made = Codes(Scheme(grid, 4, 32), {"codes": codes % 16, "scales": bytes_[:, :2]})
         if grid == "nvfp4":
             scales, overall = bytes_.view(torch.float8_e4m3fn), torch.tensor([[64.0]])
-            made = Codes(Scheme(grid, 4, 16), codes % 16, scales, global_scale=overall)
+            parts = {"codes": codes % 16, "scales": scales, "global_scale": overall}
+            made = Codes(Scheme(grid, 4, 16), parts)
         t = compressed_tensors.pack(made)
         pairs = t["weight_packed"].tolist()
         levels = [[small_float(c, 2, 1) for b in row for c in (b % 16, b // 16)] for row in pairs]
@@ -191,7 +193,7 @@ def test_gptq_refuses_a_zero_point_that_version_1_cannot_hold():
 
 def others_gptq(made, version, groups):
     """As GPTQModel writes it: version 1 subtracts from whole words, except at 3 bits."""
-    bits, zeros = made.scheme.bits, made.zeros.T.int().numpy()
+    bits, zeros = made.scheme.bits, made.parts["zeros"].T.int().numpy()
     if version == "gptq_v2":
         qzeros = as_words(zeros, bits)
     elif bits == 3:
@@ -208,7 +210,9 @@ def test_reads_gptq_with_activation_order_and_zero_points_of_0(tmp_path, bits, v
     made = hard_codes(bits, symmetric=False, group=16)
     groups = torch.randperm(64, generator=torch.Generator().manual_seed(0)) // 16
     config = {"quant_method": "gptq", "checkpoint_format": version, "desc_act": True}
-    expected = values(made.codes.int().numpy(), made.zeros.numpy(), made.scales, groups.numpy())
+    expected = values(
+        made.codes.int().numpy(), made.parts["zeros"].numpy(), made.scales, groups.numpy()
+    )
     assert torch.equal(stored(tmp_path, others_gptq(made, version, groups), config), expected)
 
 
@@ -227,10 +231,12 @@ def test_reads_older_compressed_tensors_with_activation_order(tmp_path):
         "weight_packed": as_words(made.codes.numpy(), 4),
         "weight_shape": torch.tensor([64, 64]),
         "weight_scale": made.scales,
-        "weight_zero_point": (made.zeros.int() - 8).to(torch.int8),
+        "weight_zero_point": (made.parts["zeros"].int() - 8).to(torch.int8),
         "weight_g_idx": groups.int(),
     }
-    expected = values(made.codes.int().numpy(), made.zeros.numpy(), made.scales, groups.numpy())
+    expected = values(
+        made.codes.int().numpy(), made.parts["zeros"].numpy(), made.scales, groups.numpy()
+    )
     assert torch.equal(stored(tmp_path, tensors, {"quant_method": "compressed-tensors"}), expected)
 
 

@@ -6,7 +6,8 @@ from fnmatch import fnmatchcase
 import pytest
 
 from quantplan.errors import QuantplanError
-from quantplan.runtimes.limits import FORMATS, LOADERS, family, limits
+from quantplan.runtimes.limits import GridLimits, Limits, family
+from quantplan.runtimes.registry import limits
 from quantplan.targets import Scheme, Target
 
 
@@ -44,27 +45,38 @@ def test_refusals_name_the_nearest_valid_setting(format_name, loader, refused, m
         limits(format_name, loader).check([refused], [])
 
 
-@pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.parametrize("format_name", FORMATS)
+@pytest.mark.parametrize("loader", ["transformers", "vllm"])
+@pytest.mark.parametrize("format_name", ["compressed_tensors", "gptq", "awq"])
 class TestEveryFormat:
     def test_takes_the_default_and_leaves_its_codes_alone(self, format_name, loader):
         accepted = limits(format_name, loader)
-        accepted.check([target()], [target("mlp.up_proj")])
+        accepted.check([target()], [target("mlp.up_proj").name])
         for scheme in (Scheme(), Scheme(signed_scales=True, scale_dtype="float32")):
             assert accepted.fit(scheme) == scheme
         assert accepted.fit(Scheme(symmetric=False)).min_zero == (format_name == "gptq")
 
-    def test_fused_sets_and_experts_need_one_scheme(self, format_name, loader):
-        q, k = (target(f"self_attn.{name}_proj", fused="qkv") for name in "qk")
+    def test_the_experts_of_a_block_need_one_scheme(self, format_name, loader):
         up, down = target(EXPERT, "expert"), target("mlp.experts.5.down_proj", "expert")
-        for targets, skipped in [
-            ([q], [k]),
-            ([q, replace(k, scheme=Scheme(bits=8))], []),
-            ([up], [down]),
-            ([up, replace(down, scheme=Scheme(group_size=64))], []),
-        ]:
-            with pytest.raises(QuantplanError, match="vLLM fuses"):
-                limits(format_name, loader).check(targets, skipped)
+        for targets in ([up], [up, replace(down, scheme=Scheme(group_size=64))]):
+            with pytest.raises(QuantplanError, match="that it fuses"):
+                limits(format_name, loader).check(targets, [up.name, down.name])
+
+    def test_siblings_need_one_scheme_only_where_they_are_fused(self, format_name, loader):
+        fused = "model.layers.1.self_attn.q_proj+k_proj"
+        q, k = (target(f"self_attn.{name}_proj", fused=fused) for name in "qk")
+        accepted = limits(format_name, loader)
+        assert accepted.first_fault([q, k]) is None
+        assert (accepted.first_fault([q]) is None) == (loader == "transformers")
+        mixed = accepted.first_fault([q, replace(k, scheme=Scheme(group_size=64))])
+        assert ("that it fuses" in str(mixed)) == (loader == "vllm")
+
+
+def test_a_runtime_may_stack_each_projection_of_the_experts_apart():
+    accepted = Limits({"int": GridLimits((4, 8), None)}, whole_experts="projection")
+    up, other_up = (target(f"mlp.experts.{n}.up_proj", "expert") for n in (0, 1))
+    down = target("mlp.experts.0.down_proj", "expert", bits=8)
+    assert accepted.first_fault([up, other_up, down]) is None
+    assert "experts.1.up_proj: skipped" in accepted.first_fault([up, down], [other_up.name])[0]
 
 
 def test_mixed_widths_only_where_the_loader_reads_them():
@@ -75,7 +87,9 @@ def test_mixed_widths_only_where_the_loader_reads_them():
 
 
 def test_vllm_takes_experts_per_channel_at_the_widths_of_its_one_such_kernel():
-    accepted = limits("compressed_tensors", "vllm").accepts
+    def accepted(targets):
+        return limits("compressed_tensors", "vllm").first_fault(targets) is None
+
     widths = [b for b in range(2, 9) if accepted([target(EXPERT, "expert", bits=b, group_size=-1)])]
     assert widths == [4, 8]
     assert accepted([target(bits=3, group_size=-1), target(EXPERT, "expert", bits=3)])
@@ -89,9 +103,9 @@ def test_a_family_is_the_same_block_in_every_layer():
 
 def test_unknown_format():
     with pytest.raises(QuantplanError, match="compressed_tensors, gptq, awq"):
-        limits("gguf", "vllm")
+        limits("zip", "vllm")
 
 
 def test_limits_need_no_torch():
-    code = "import sys, quantplan.runtimes.limits; sys.exit('torch' in sys.modules)"
+    code = "import sys, quantplan.runtimes.registry; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -19,10 +19,10 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from transformers import AutoModelForCausalLM
 
 from quantplan.errors import QuantplanError
-from quantplan.formats import gptq
-from quantplan.formats.read import open_quantized
+from quantplan.formats.read import not_simulated, open_quantized
 from quantplan.grids.codes import Codes
 from quantplan.model.loader import load_whole
+from quantplan.runtimes import transformers as stock
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.runtimes.reload import reload
 from quantplan.targets import Scheme
@@ -54,6 +54,8 @@ def logits(model):
     [
         ("llama", {"signed_scales": True}, {"lm_head": {}, "1.mlp": None}, []),
         ("llama", {}, EVERY_WIDTH, []),
+        ("llama", {}, {"k_proj": {"bits": 8}, "up_proj": None}, []),
+        ("llama", {}, {"mlp": FP8}, []),
         ("llama", {"symmetric": False}, EVERY_WIDTH, []),
         ("llama", NVFP4, None, ["dequantize"]),
         ("llama", MXFP4, None, ["dequantize"]),
@@ -128,7 +130,7 @@ def test_rehearsal_under_vllm_reports_without_stopping_and_reads_no_weight(tmp_p
 
 
 def test_an_absent_loader_is_reported_as_not_tried(tmp_path, monkeypatch):
-    monkeypatch.setattr(gptq, "PACKAGES", ("absent_loader",))
+    monkeypatch.setitem(stock.PACKAGES, "gptq", ("absent_loader",))
     job = Job.of(tiny_checkpoint(tmp_path / "source"))
     job.export(tmp_path / "out", "gptq")
     for report in (
@@ -136,7 +138,8 @@ def test_an_absent_loader_is_reported_as_not_tried(tmp_path, monkeypatch):
         reload(tmp_path / "out", "transformers", PREFIXES),
     ):
         assert report["status"] == report["loaders"]["transformers"] == "not tried"
-        assert "absent_loader" in report["reason"]
+        assert "absent_loader" in report["reason"] and "own reader" in report["reason"]
+        assert report["checked_by"] is None
 
     # Our own reading still has to find every tensor.
     path = tmp_path / "out/model.safetensors"
@@ -163,7 +166,7 @@ def test_a_large_model_is_cut_to_one_layer_of_each_layout(tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["W4A16_ASYM", "W8A8", "FP8_DYNAMIC", "NVFP4A16", "MXFP4A16"])
-def test_reads_what_compressed_tensors_itself_wrote(tmp_path, caplog, preset):
+def test_reads_what_compressed_tensors_itself_wrote(tmp_path, preset):
     """These are the calls with which llm-compressor saves a model."""
     model = tiny_model(dtype=torch.bfloat16, hidden_size=128, head_dim=32, num_hidden_layers=1)
     groups = {"group_0": preset_name_to_scheme(preset, ["Linear"])}
@@ -181,7 +184,8 @@ def test_reads_what_compressed_tensors_itself_wrote(tmp_path, caplog, preset):
     compressor.decompress_model(model)
     ours = load_whole(open_quantized(tmp_path)).state_dict()
     torch.testing.assert_close(ours, {k: model.state_dict()[k] for k in ours}, rtol=0, atol=0)
-    assert ("only its weights" in caplog.text) == (preset in ("W8A8", "FP8_DYNAMIC"))
+    left_out = ["activations"] if preset in ("W8A8", "FP8_DYNAMIC") else []
+    assert not_simulated(open_quantized(tmp_path)) == left_out
 
 
 def test_smollm2_reloads_exactly(tmp_path):
@@ -194,7 +198,7 @@ def test_smollm2_reloads_exactly(tmp_path):
         groups = job.weights.read(target.keys[0]).float().unflatten(1, (-1, 64))
         scales = (groups.abs().amax(-1) / 7).bfloat16()
         levels = (groups / scales[..., None]).round().clamp(-8, 7).flatten(1)
-        codes[target.name] = Codes(target.scheme, (levels + 8).byte(), scales)
+        codes[target.name] = Codes(target.scheme, {"codes": (levels + 8).byte(), "scales": scales})
     job.export(tmp_path / "out", codes=codes)
     report = reload(tmp_path / "out", "transformers", PREFIXES)
     assert (report["layers"], report["missing_keys"], report["max_logit_difference"]) == (

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from quantplan.audit.declarations import Declarations
 from quantplan.audit.rows import DECLARED, Row
-from quantplan.audit.rules import scheme_label
+from quantplan.audit.rules import Rule
 from quantplan.names import collapse, indices, spans
 from quantplan.targets import Target
 
@@ -39,10 +39,10 @@ def collapsed(names: Iterable[str]) -> list[str]:
 
 
 def summarize_rules(
-    rules: Sequence[Mapping[str, Any]], matches: Sequence[list[str]], winners: Mapping[str, Any]
+    rules: Sequence[Rule], matches: Sequence[list[str]], winners: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
     return [
-        {key: value for key, value in rule.items() if value is not None}
+        {key: value for key, value in vars(rule).items() if value is not None}
         | {
             "matches": collapsed(names),
             "matched": len(names),
@@ -54,7 +54,7 @@ def summarize_rules(
 
 def _fates(rows: Sequence[Row], targets: Sequence[Target]) -> dict[str, tuple[str, str]]:
     """The region and the planned fate of each key. A quantized one's fate names its scheme."""
-    label = cache(scheme_label)
+    label = cache(lambda scheme: scheme.label)
     schemes: dict[str, str] = {}
     for target in targets:
         new = label(target.scheme)

@@ -8,14 +8,15 @@ import pyarrow.compute as pc
 from quantplan.audit.coverage import collapsed
 from quantplan.audit.declarations import Declarations
 from quantplan.audit.rows import Row, read_rows
-from quantplan.audit.rules import SchemeRequest, scheme_label
-from quantplan.audit.validate import Limits, validate
+from quantplan.audit.rules import SchemeRequest
+from quantplan.audit.validate import validate
 from quantplan.errors import QuantplanError, some
 from quantplan.names import collapse, nearest, size, spans
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.grammar import EXPERT
 from quantplan.plan.module_plan import ModuleSpec
 from quantplan.plan.render import labels
+from quantplan.runtimes.limits import Limits
 from quantplan.targets import Target
 
 Facts = Iterator[tuple[str, str]]
@@ -112,7 +113,7 @@ def _fate(row: Row, declarations: Declarations, targets: Mapping[str, Target] | 
         return f"tied: only {row.key} is stored"
     if targets and row.is_matrix and (target := targets.get(row.owner)):
         fused = f", fused as {target.fused.rpartition('.')[2]}" if "+" in target.fused else ""
-        return f"quantized, {scheme_label(target.scheme)}{fused}, under {target.stored}"
+        return f"quantized, {target.scheme.label}{fused}, under {target.stored}"
     kept = "decoded to floats" if "decoded" in row.conversion else "kept"
     if row.region == "unloaded":
         return f"{kept}: the model never loads it"

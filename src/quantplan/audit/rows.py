@@ -1,8 +1,11 @@
 """The owners table, as it is stored and as it is read."""
 
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
+
+from quantplan.errors import QuantplanError
 
 MATRICES = ("linear", "conv1d", "expert")
 DECLARED = "declared"
@@ -51,6 +54,10 @@ class Row(NamedTuple):
     def is_matrix(self) -> bool:
         return self.kind in MATRICES
 
+    def has_step(self, *steps: str) -> bool:
+        """Whether loading does any of these: renamed, stacked, converted, sliced, tied, decoded."""
+        return any(step in self.conversion for step in steps)
+
     @property
     def tensor_path(self) -> str:
         return self.tensor.removeprefix(f"{self.prefix}.{self.layer}.")
@@ -66,3 +73,22 @@ def read_rows(owners: pa.Table) -> list[Row]:
         return list(map(encoded.dictionary.to_pylist().__getitem__, encoded.indices.to_pylist()))
 
     return list(map(Row._make, zip(*map(values, Row._fields), strict=True)))
+
+
+def require_whole_keys(rows: Sequence[Row], quantized: Container[str]) -> None:
+    """A quantized matrix replaces its keys, so nothing else may need them."""
+    replaced = {row.key: row for row in rows if row.is_matrix and row.owner in quantized}
+    for row in rows:
+        if (target := replaced.get(row.key)) is None:
+            continue
+        if row.has_step("tied"):
+            name = row.owner if row.owner in quantized else target.owner
+            raise QuantplanError(
+                f"{name} cannot be quantized: {row.owner} is tied to {row.key}, and one tensor "
+                "serves both. Leave it out in scheme.rules, or untie the checkpoint first."
+            )
+        if not (row.is_matrix and row.owner in quantized):
+            raise QuantplanError(
+                f"{row.key} holds both {target.owner}, which is to be quantized, and {row.owner}, "
+                "which is not. Quantize or skip them together."
+            )

@@ -3,36 +3,29 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
 from quantplan.audit.coverage import count_coverage, model_dtype, summarize_rules
 from quantplan.audit.declarations import Declarations, check_declarations
 from quantplan.audit.estimate import dry_run
-from quantplan.audit.rows import Row, read_rows
+from quantplan.audit.rows import Row, read_rows, require_whole_keys
 from quantplan.audit.rules import SchemeRequest, match_rules, resolve_schemes
 from quantplan.errors import QuantplanError, some
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.module_plan import ModuleSpec
+from quantplan.runtimes.limits import Limits
 from quantplan.targets import Scheme, Target
 
-# What vLLM merges into one matrix, which can have only one scheme: by role, or else by `.name`.
+# The siblings that a server merges into one matrix: by role, or else by `.name`. They share any
+# matrix-wide scale whatever the loader, and one scheme where the loader fuses them.
 FUSED = (
     {"q", "k", "v"},
     {"gate", "up"},
     {".in_proj_qkv", ".in_proj_z"},
     {".in_proj_b", ".in_proj_a"},
 )
-
-
-class Limits(Protocol):
-    """What an output format and its loader accept."""
-
-    def fit(self, scheme: Scheme) -> Scheme: ...
-
-    def check(self, targets: list[Target], skipped: list[Target]) -> None:
-        """Refuse what cannot be served, such as a fused set that has two schemes."""
 
 
 def _matrices(rows: Sequence[Row], declarations: Declarations) -> dict[str, ModuleSpec]:
@@ -66,29 +59,16 @@ def _fused_sets(specs: Mapping[str, ModuleSpec], weight: Mapping[str, Row]) -> l
     return [names for names in sets.values() if len(names) > 1]
 
 
-def _check_keys(rows: Sequence[Row], schemes: Mapping[str, Scheme]) -> None:
-    """A quantized matrix replaces its keys, so nothing else may need them or hide beside them."""
-    replaced = {row.key: row for row in rows if row.is_matrix and row.owner in schemes}
+def _check_strays(rows: Sequence[Row], schemes: Mapping[str, Scheme]) -> None:
+    """No key that the model never loads may hide beside a quantized matrix."""
     # For fused experts, the module that holds the tensor is not the owner of any one matrix.
-    modules = {row.tensor.rpartition(".")[0] for row in replaced.values()}
+    modules = {r.tensor.rpartition(".")[0] for r in rows if r.is_matrix and r.owner in schemes}
     for row in rows:
-        if row.region == "unloaded":
-            if row.owner in schemes or row.owner in modules:
-                raise QuantplanError(
-                    f"{row.key} sits on {row.owner}, which is to be quantized, but the model never "
-                    "loads it. If it is a scale, the weight means nothing without it. Start from a "
-                    "checkpoint without the key, or skip the module in scheme.rules."
-                )
-        elif (target := replaced.get(row.key)) and "tied" in row.conversion:
-            name = row.owner if row.owner in schemes else target.owner
+        if row.region == "unloaded" and (row.owner in schemes or row.owner in modules):
             raise QuantplanError(
-                f"{name} cannot be quantized: {row.owner} is tied to {row.key}, and one tensor "
-                "serves both. Leave it out in scheme.rules, or untie the checkpoint first."
-            )
-        elif target and not (row.is_matrix and row.owner in schemes):
-            raise QuantplanError(
-                f"{row.key} holds both {target.owner}, which is to be quantized, and {row.owner}, "
-                "which is not. Quantize or skip them together."
+                f"{row.key} sits on {row.owner}, which is to be quantized, but the model never "
+                "loads it. If it is a scale, the weight means nothing without it. Start from a "
+                "checkpoint without the key, or skip the module in scheme.rules."
             )
 
 
@@ -130,9 +110,10 @@ def validate(
     kept = {row.owner for row in rows if row.owner and row.owner not in candidates}
     matches = match_rules(request, candidates, head, sorted(kept))
     winners = {n: rule for rule, names in zip(request.rules, matches, strict=True) for n in names}
-    if head in winners and not winners[head].get("skip"):
+    if head in winners and not winners[head].skip:
         candidates[head] = weight[head].columns
-    chosen = {n: width for n, width in candidates.items() if not winners.get(n, {}).get("skip")}
+    skipped = {name for name, rule in winners.items() if rule.skip}
+    chosen = {name: width for name, width in candidates.items() if name not in skipped}
     if not chosen:
         raise QuantplanError(
             "Nothing is left to quantize. Remove a skip from scheme.rules, or declare a matrix "
@@ -141,7 +122,8 @@ def validate(
     dtype = model_dtype(manifest)
     schemes = resolve_schemes(request, chosen, winners, dtype)
     sets = _fused_sets(specs, weight)
-    _check_keys(rows, schemes)
+    _check_strays(rows, schemes)
+    require_whole_keys(rows, schemes)
 
     fused: dict[str, str] = {}
     for names in sets:
@@ -170,9 +152,7 @@ def validate(
 
     targets = [target(name, fit(schemes[name])) for name in chosen]
     if limits:
-        partners = {n for names in sets if any(m in chosen for m in names) for n in names}
-        skipped = [n for n in specs if n not in chosen and (n in candidates or n in partners)]
-        limits.check(targets, [target(name, targets[0].scheme) for name in skipped])
+        limits.check(targets, weight)
 
     coverage = count_coverage(manifest, rows, declarations, targets)
     coverage["rules"] = summarize_rules(request.rules, matches, winners)

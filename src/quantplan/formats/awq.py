@@ -1,6 +1,6 @@
 """The AWQ format in GEMM order: 4-bit codes packed along the outputs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -19,12 +19,12 @@ from quantplan.formats.packing import (
     zero_points,
 )
 from quantplan.grids.codes import Codes
+from quantplan.targets import Scheme
 
 QUANT_METHOD = "awq"
 CONFIG_COPIES: tuple[str, ...] = ()
-PACKAGES: tuple[str, ...] = ("gptqmodel", "accelerate")
+GRIDS = ("int",)
 NEEDS_PREFIX = True
-KERNEL_DTYPE: torch.dtype | None = torch.bfloat16
 
 ORDER = [0, 2, 4, 6, 1, 3, 5, 7]  # the output that each nibble of a word holds
 NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each output
@@ -63,6 +63,10 @@ def config(contents: Contents) -> dict[str, Any]:
         # GPTQModel reads this instead.
         "dynamic": exclusions(contents),
     }
+
+
+def usage(schemes: Collection[Scheme]) -> list[str]:
+    return ["`AutoModelForCausalLM.from_pretrained` needs `gptqmodel` and `accelerate`."]
 
 
 def entries(

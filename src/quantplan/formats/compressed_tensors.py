@@ -1,10 +1,9 @@
 """The compressed-tensors format: packed integers, FP8, NVFP4 and MXFP4."""
 
-import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,39 +25,61 @@ from quantplan.targets import Scheme
 
 QUANT_METHOD = "compressed-tensors"
 CONFIG_COPIES: tuple[str, ...] = ()
-PACKAGES: tuple[str, ...] = ("compressed_tensors",)
 NEEDS_PREFIX = False
-KERNEL_DTYPE: torch.dtype | None = None
 
-LAYOUTS = {
-    "int": "pack-quantized",
-    "fp8": "float-quantized",
-    "nvfp4": "nvfp4-pack-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
-}
-READ_ONLY_LAYOUTS = ("int-quantized", "naive-quantized", "mxfp8-quantized", "dense")
-SCALE_DTYPES = {"nvfp4": "torch.float8_e4m3fn", "mxfp4": "torch.uint8"}
+READ_ONLY_FORMATS = ("int-quantized", "naive-quantized", "mxfp8-quantized", "dense")
 SIDE_PARTS = (
     *("weight_scale", "weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale"),
     *("input_scale", "input_zero_point", "input_global_scale"),
 )
 
 
+def _pack_integers(codes: Codes) -> dict[str, Tensor]:
+    bits = codes.scheme.bits
+    tensors = {
+        "weight_packed": pack_bits(codes.codes, bits),
+        "weight_shape": torch.tensor(codes.codes.shape),
+    }
+    if not codes.scheme.symmetric:
+        tensors["weight_zero_point"] = pack_bits(zero_points(codes).T, bits).T
+    return tensors
+
+
+def _pack_fp8(codes: Codes) -> dict[str, Tensor]:
+    return {"weight": codes.codes.view(torch.float8_e4m3fn)}
+
+
+def _pack_nibbles(codes: Codes) -> dict[str, Tensor]:
+    return {"weight_packed": codes.codes[:, ::2] | codes.codes[:, 1::2] << 4}
+
+
+def _pack_nvfp4(codes: Codes) -> dict[str, Tensor]:
+    return _pack_nibbles(codes) | {"weight_global_scale": codes.parts["global_scale"].reshape(1)}
+
+
+class Storage(NamedTuple):
+    """How one grid is stored, in compressed-tensors' own terms."""
+
+    pack: Callable[[Codes], dict[str, Tensor]]
+    format: str
+    type: str
+    grouped_strategy: str = "group"
+    scale_dtype: str | None = None
+
+
+GRIDS = {
+    "int": Storage(_pack_integers, "pack-quantized", "int"),
+    "fp8": Storage(_pack_fp8, "float-quantized", "float"),
+    "nvfp4": Storage(
+        _pack_nvfp4, "nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"
+    ),
+    "mxfp4": Storage(_pack_nibbles, "mxfp4-pack-quantized", "float", "group", "torch.uint8"),
+}
+
+
 def pack(codes: Codes) -> dict[str, Tensor]:
     """The tensors that replace one module's weight [N, K]."""
-    scheme, tensors = codes.scheme, {"weight_scale": codes.scales}
-    if scheme.grid == "fp8":
-        tensors["weight"] = codes.codes.view(torch.float8_e4m3fn)
-    elif scheme.grid == "int":
-        tensors["weight_packed"] = pack_bits(codes.codes, scheme.bits)
-        tensors["weight_shape"] = torch.tensor(codes.codes.shape)
-        if not scheme.symmetric:
-            tensors["weight_zero_point"] = pack_bits(zero_points(codes).T, scheme.bits).T
-    else:
-        tensors["weight_packed"] = codes.codes[:, ::2] | codes.codes[:, 1::2] << 4
-    if codes.global_scale is not None:
-        tensors["weight_global_scale"] = codes.global_scale.reshape(1)
-    return tensors
+    return {"weight_scale": codes.scales} | GRIDS[codes.scheme.grid].pack(codes)
 
 
 def config(contents: Contents) -> dict[str, Any]:
@@ -71,13 +92,13 @@ def config(contents: Contents) -> dict[str, Any]:
     else:
         for module, scheme in contents.quantized.items():
             groups[scheme, module.experts] += _matchers(module)
-    layout = LAYOUTS[contents.main_scheme().grid]
+    formats = {GRIDS[scheme.grid].format for scheme, _ in groups}
     return {
         "quant_method": QUANT_METHOD,
-        "format": layout,
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
         "quantization_status": "compressed",
         "config_groups": {
-            f"group_{i}": {"targets": targets, "format": layout, "weights": _arguments(scheme)}
+            f"group_{i}": _group(scheme, targets)
             for i, ((scheme, _), targets) in enumerate(groups.items())
         },
         "ignore": [matcher for module in contents.unquantized for matcher in _matchers(module)],
@@ -89,16 +110,32 @@ def _matchers(module: Module) -> list[str]:
     return [f"re:{p}" for p in module.patterns()] if module.experts else list(module.names)
 
 
-def _arguments(scheme: Scheme) -> dict[str, Any]:
-    grouped = "tensor_group" if scheme.grid == "nvfp4" else "group"
-    return {
-        "type": "int" if scheme.grid == "int" else "float",
+def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
+    storage = GRIDS[scheme.grid]
+    weights = {
+        "type": storage.type,
         "num_bits": scheme.bits,
         "symmetric": scheme.symmetric,
-        "strategy": "channel" if scheme.group_size == -1 else grouped,
+        "strategy": "channel" if scheme.group_size == -1 else storage.grouped_strategy,
         "group_size": None if scheme.group_size == -1 else scheme.group_size,
-        "scale_dtype": SCALE_DTYPES.get(scheme.grid),
+        "scale_dtype": storage.scale_dtype,
     }
+    return {"targets": targets, "format": storage.format, "weights": weights}
+
+
+def usage(schemes: Collection[Scheme]) -> list[str]:
+    text = ["`AutoModelForCausalLM.from_pretrained` needs the package `compressed-tensors`."]
+    if odd := sorted({s.bits for s in schemes if s.grid == "int" and 32 % s.bits}):
+        text.append(
+            "**Any loader needs compressed-tensors 0.18 or later.** Earlier releases pack "
+            f"{' and '.join(map(str, odd))}-bit codes in another way."
+        )
+    if not all(scheme.symmetric for scheme in schemes):
+        text.append(
+            "**For these zero points, transformers needs compressed-tensors 0.21 or later.** "
+            "With 0.20 it stops on their shape."
+        )
+    return text
 
 
 def entries(
@@ -111,16 +148,12 @@ def entries(
     layouts = {group.get("format") or config.get("format") or "dense" for group in groups}
     declared = [group["weights"] for group in groups if group.get("weights")]
     integers = [weight for weight in declared if weight.get("type", "int") == "int"]
-    unknown = layouts - {*LAYOUTS.values(), *READ_ONLY_LAYOUTS}
+    unknown = layouts - {*(storage.format for storage in GRIDS.values()), *READ_ONLY_FORMATS}
     unknown |= {"integers in blocks" for weight in integers if weight.get("strategy") == "block"}
     if unknown or sparsity != "dense" or config.get("transform_config"):
         raise QuantplanError(
             f"{source} uses {min(unknown, default='sparse storage or run-time transforms')}, which "
             "quantplan cannot read. It reads integer, FP8, NVFP4 and MXFP4 weights."
-        )
-    if config.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups):
-        logging.getLogger(__name__).warning(
-            "%s also quantizes activations or the KV cache; only its weights are applied.", source
         )
     for packed in packed_modules(weights, "weight_scale"):
         key = f"{packed.module}.weight"
@@ -185,6 +218,7 @@ def _nvfp4(packed: Packed, dtype: torch.dtype) -> Entry:
         both = packed.read("weight_packed")
         codes = torch.stack([both & 15, both >> 4], -1).flatten(1)
         scales, overall = packed.read("weight_scale"), packed.read("weight_global_scale")
-        return Codes(Scheme("nvfp4"), codes, scales, global_scale=overall.float()).dequantize()
+        parts = {"codes": codes, "scales": scales, "global_scale": overall.float()}
+        return Codes(Scheme.of("nvfp4"), parts).dequantize()
 
     return packed.entry((rows, 2 * pairs), dtype, ("weight_packed", *SIDE_PARTS), "nvfp4", decode)

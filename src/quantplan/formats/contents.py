@@ -2,10 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from quantplan.audit.rows import Row
 from quantplan.checkpoint.weights import Weights
-from quantplan.formats.ledger import Row
 from quantplan.targets import Scheme, Target
 
 
@@ -34,7 +35,7 @@ class Contents:
     unquantized: list[Module]
 
     @classmethod
-    def of(cls, weights: Weights, owners: list[Row], written: list[Target]) -> "Contents":
+    def of(cls, weights: Weights, owners: Sequence[Row], written: list[Target]) -> "Contents":
         quantized = {Module.of(t.stored, t.name, t.expert, t.layer): t.scheme for t in written}
         return cls(quantized, _unquantized(weights, owners, written))
 
@@ -45,20 +46,20 @@ class Contents:
         return not all(module.in_decoder for module in self.quantized)
 
 
-def _unquantized(weights: Weights, owners: list[Row], targets: list[Target]) -> list[Module]:
+def _unquantized(weights: Weights, owners: Sequence[Row], targets: list[Target]) -> list[Module]:
     """Every module that a loader might take for a quantized one, and that is not."""
     quantized = {target.name for target in targets}
     by_stored_key = {entry.keys[0]: (key, entry) for key, entry in weights.entries.items()}
     modules = []
     for row in owners:
-        if row["is_scale"] or row["owner"] in quantized or row["kind"] == "embedding":
+        if row.is_scale or row.owner in quantized or row.kind == "embedding":
             continue
-        key, entry = by_stored_key[row["key"]]
+        key, entry = by_stored_key[row.key]
         parent, _, leaf = key.rpartition(".")
-        if row["kind"] != "other":
-            modules.append(Module.of(row["stored"], row["owner"], row["expert"], row["layer"]))
+        if row.kind != "other":
+            modules.append(Module.of(row.stored, row.owner, row.expert, row.layer))
         elif len(entry.shape) == 2 and leaf == "weight":
-            modules.append(Module.of(parent, row["owner"] or parent, None, row["layer"]))
-        elif len(entry.shape) == 3 and not row["tensor"] and parent.endswith("experts"):
+            modules.append(Module.of(parent, row.owner or parent, None, row.layer))
+        elif len(entry.shape) == 3 and not row.tensor and parent.endswith("experts"):
             modules.append(Module((parent,), experts=True))
     return list(dict.fromkeys(modules))

@@ -1,6 +1,6 @@
 """The GPTQ format. It is written as version 1, which stores each zero point minus one."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -18,12 +18,12 @@ from quantplan.formats.packing import (
     zero_points,
 )
 from quantplan.grids.codes import Codes
+from quantplan.targets import Scheme
 
 QUANT_METHOD = "gptq"
 CONFIG_COPIES: tuple[str, ...] = ("quantize_config.json",)
-PACKAGES: tuple[str, ...] = ("gptqmodel", "optimum")
+GRIDS = ("int",)
 NEEDS_PREFIX = True
-KERNEL_DTYPE: torch.dtype | None = torch.bfloat16
 
 # vLLM matches `dynamic` against its own names: a fused module's, and not its parts'.
 FUSED_NAMES = {
@@ -55,7 +55,7 @@ def pack(codes: Codes) -> dict[str, Tensor]:
 def config(contents: Contents) -> dict[str, Any]:
     main = contents.main_scheme()
     overrides = {
-        f"+:{pattern}": {"bits": scheme.bits, "group_size": scheme.group_size}
+        f"+:{pattern}": _arguments(scheme)
         for module, scheme in contents.quantized.items()
         if scheme != main
         for pattern in _with_vllm_names(module).patterns()
@@ -63,15 +63,24 @@ def config(contents: Contents) -> dict[str, Any]:
     return {
         "quant_method": QUANT_METHOD,
         "checkpoint_format": "gptq",
-        "bits": main.bits,
-        "group_size": main.group_size,
-        "sym": main.symmetric,
+        **_arguments(main),
         "desc_act": False,
         "lm_head": contents.has_head(),
         "dynamic": exclusions(contents) | overrides,
         # transformers does not read `dynamic`.
         "modules_in_block_to_quantize": [[name for m in contents.quantized for name in m.names]],
     }
+
+
+def _arguments(scheme: Scheme) -> dict[str, Any]:
+    return {"bits": scheme.bits, "group_size": scheme.group_size, "sym": scheme.symmetric}
+
+
+def usage(schemes: Collection[Scheme]) -> list[str]:
+    text = ["`AutoModelForCausalLM.from_pretrained` needs the packages `gptqmodel` and `optimum`."]
+    if not all(scheme.symmetric for scheme in schemes):
+        text.append("`GPTQModel.load` refuses asymmetric version 1 files of other tools, as these.")
+    return text
 
 
 def exclusions(contents: Contents) -> dict[str, dict[str, int]]:

@@ -4,19 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from quantplan.audit.rules import scheme_label
+from quantplan.audit.rows import Row, require_whole_keys
 from quantplan.checkpoint.weights import Entry, Weights
-from quantplan.errors import QuantplanError
-from quantplan.grids.codes import CodeStore
+from quantplan.errors import QuantplanError, some
+from quantplan.grids.store import CodeStore
 from quantplan.targets import Target
-
-Row = dict[str, Any]
-"""A row of the owners table."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +23,15 @@ class Item:
     fate: str
     reason: str
     targets: tuple[Target, ...] = ()
-    floats: Callable[[], dict[str, Tensor]] = dict
+    read: Callable[[], dict[str, Tensor]] = dict
+
+    def floats(self) -> dict[str, Tensor]:
+        """The unquantized tensors to store, by key, with the method's changes."""
+        tensors = self.read()
+        changed = tensors if self.fate != "kept" else {}
+        if bad := [key for key, tensor in changed.items() if not tensor.isfinite().all()]:
+            raise QuantplanError(f"{some(bad)} came out infinite or NaN. Try another method.")
+        return tensors
 
 
 def with_changes(weights: Weights, store: CodeStore) -> Weights:
@@ -54,20 +58,20 @@ def items(
     """An item for each tensor. `convert` makes runtime tensors, if those are to be stored."""
     uses: dict[str, list[Row]] = defaultdict(list)
     for row in owners:
-        uses[row["key"]].append(row)
+        uses[row.key].append(row)
     by_name, changed = {t.name: t for t in targets}, set(store.float_keys)
+    require_whole_keys(owners, by_name)
     added = changed - weights.entries.keys()
     converted: dict[tuple[str, ...], tuple[str, ...]] = defaultdict(tuple)
 
     for key, entry in weights.entries.items():
         rows = uses[entry.keys[0]]
-        tensors = tuple(dict.fromkeys(row["tensor"] for row in rows if row["tensor"]))
-        steps = {step for row in rows for step in (row["conversion"] or "").split("+")}
-        if mine := _targets_of(key, rows, by_name):
-            yield Item(entry.keys, "quantized", scheme_label(mine[0].scheme), mine)
+        tensors = tuple(dict.fromkeys(row.tensor for row in rows if row.tensor))
+        if mine := tuple(by_name[r.owner] for r in rows if r.is_matrix and r.owner in by_name):
+            yield Item(entry.keys, "quantized", mine[0].scheme.label, mine)
         elif added.issuperset(tensors) and tensors:
             yield Item(entry.keys, "transformed", f"changed, and stored as {tensors[0]}")
-        elif convert and steps & {"stacked", "converted"}:
+        elif convert and any(row.has_step("stacked", "converted") for row in rows):
             converted[tensors] += entry.keys
         elif key in changed:
             yield Item(
@@ -102,27 +106,14 @@ def _kept(weights: Weights, key: str, entry: Entry, tensors: list[str]) -> Item:
     return Item(entry.keys, "kept", reason, (), _one(weights.read, key))
 
 
-def _targets_of(key: str, rows: list[Row], by_name: dict[str, Target]) -> tuple[Target, ...]:
-    """The targets cut from one tensor: all of it, or none."""
-    matrices = [row["owner"] for row in rows if row["kind"] != "other"]
-    mine = tuple(by_name[name] for name in matrices if name in by_name)
-    if mine and len(mine) < len(rows):
-        other = next(row["owner"] for row in rows if row["owner"] not in by_name)
-        raise QuantplanError(
-            f"{key} holds both {mine[0].name}, which is quantized, and {other}, which is not. "
-            "Make scheme.rules treat them alike."
-        )
-    return mine
-
-
 def _duplicate_of(
     weights: Weights, key: str, rows: list[Row], uses: dict[str, list[Row]]
 ) -> str | None:
     """The embedding that a tied head repeats. A head with other values is not tied on loading."""
-    if not all("tied" in (row["conversion"] or "") for row in rows):
+    if not all(row.has_step("tied") for row in rows):
         return None
     for other, entry in weights.entries.items():
-        is_embedding = any(row["kind"] == "embedding" for row in uses[entry.keys[0]])
+        is_embedding = any(row.kind == "embedding" for row in uses[entry.keys[0]])
         alike = other != key and is_embedding and entry.shape == weights.entries[key].shape
         if alike and torch.equal(weights.read(other), weights.read(key)):
             return other

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 from quantplan.checkpoint.weights import Entry, Weights
 from quantplan.errors import QuantplanError
 from quantplan.grids.codes import Codes
+from quantplan.targets import Scheme
 
 
 def words(length: int, bits: int) -> int:
@@ -37,17 +38,17 @@ def unpack_bits(packed: Tensor, bits: int, length: int) -> Tensor:
 
 def zero_points(codes: Codes) -> Tensor:
     """uint8 [N, G], for formats that store them even where the grid is symmetric."""
-    if codes.zeros is not None:
-        return codes.zeros
+    if "zeros" in codes.parts:
+        return codes.parts["zeros"]
     return torch.full(codes.scales.shape, 2 ** (codes.scheme.bits - 1), dtype=torch.uint8)
 
 
 def dequantize(codes: Tensor, scales: Tensor, zeros: Tensor, groups: Tensor | None) -> Tensor:
     """float32 [N, K] from codes [N, K], scales and zeros [N, G], and each column's group [K]."""
-    if groups is None:
-        levels = codes.float().unflatten(1, (scales.shape[1], -1)) - zeros[..., None]
-        return (levels * scales.float()[..., None]).flatten(1)
-    return (codes.float() - zeros[:, groups.long()]) * scales.float()[:, groups.long()]
+    if groups is not None:  # each column becomes a group of its own
+        scales, zeros = scales[:, groups.long()], zeros[:, groups.long()]
+    parts = {"codes": codes, "scales": scales, "zeros": zeros}
+    return Codes(Scheme("int", symmetric=False), parts).dequantize()
 
 
 class Packed:

@@ -1,38 +1,26 @@
 """The formats by name."""
 
-from collections.abc import Iterator
-from typing import Any, Protocol
+from pathlib import Path
 
-import torch
-
-from quantplan.checkpoint.weights import Entry, Weights
+from quantplan.errors import QuantplanError
 from quantplan.formats import awq, compressed_tensors, gptq
-from quantplan.formats.contents import Contents
-from quantplan.grids.codes import Codes
+from quantplan.formats.base import Format
+from quantplan.formats.folder import FolderFormat
+
+_ALL: list[Format] = [
+    FolderFormat("compressed_tensors", compressed_tensors),
+    FolderFormat("gptq", gptq),
+    FolderFormat("awq", awq),
+]
+FORMATS = {known.name: known for known in _ALL}
 
 
-class Format(Protocol):
-    """What a format's module defines. What it accepts is in `limits`, which needs no torch."""
-
-    QUANT_METHOD: str  # its name in `quantization_config`
-    CONFIG_COPIES: tuple[str, ...]  # files that repeat that config
-    PACKAGES: tuple[str, ...]  # what transformers needs in order to load it
-    NEEDS_PREFIX: bool  # whether its loaders miss keys that were saved from a bare base model
-    KERNEL_DTYPE: torch.dtype | None  # the type to try them in, if they do not run in every type
-
-    def pack(self, codes: Codes) -> dict[str, torch.Tensor]: ...
-
-    def config(self, contents: Contents) -> dict[str, Any]: ...
-
-    def entries(
-        self, weights: Weights, config: dict[str, Any], dtype: torch.dtype
-    ) -> Iterator[tuple[str, Entry]]: ...
+def format_named(name: str) -> Format:
+    if name not in FORMATS:
+        raise QuantplanError(f"There is no format {name!r}. Choose from {', '.join(FORMATS)}.")
+    return FORMATS[name]
 
 
-FORMATS: dict[str, Format] = {"compressed_tensors": compressed_tensors, "gptq": gptq, "awq": awq}
-
-
-def format_of(quantization: dict[str, Any]) -> Format | None:
-    """The format that a `quantization_config` names."""
-    method = quantization.get("quant_method")
-    return next((known for known in FORMATS.values() if method == known.QUANT_METHOD), None)
+def format_of(path: Path) -> Format | None:
+    """The format of a local folder or file, if it has one of ours."""
+    return next((known for known in FORMATS.values() if known.recognizes(path)), None)

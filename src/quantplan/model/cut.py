@@ -1,15 +1,20 @@
-"""A large model cut to one layer of each layout, with its config and its files left as they are."""
+"""A large model cut to one layer of each layout, with its config and its files left as they are.
+
+The worker that runs the stock loader reads this file by its path, in an environment that may lack
+quantplan. So it imports nothing of quantplan's.
+"""
 
 from collections.abc import Sequence
 from typing import Any
+from unittest.mock import patch
 
+import transformers
+from safetensors import safe_open
 from torch import nn
 
-from quantplan.model.loader import StreamedModel
 
-
-def repeated_layers(streamed: StreamedModel, prefixes: Sequence[str]) -> list[str]:
-    """The decoder layers that are built and stored like an earlier one."""
+def repeated_layers(streamed: Any, prefixes: Sequence[str]) -> list[str]:
+    """The decoder layers of a `StreamedModel` that are built and stored like an earlier one."""
     stored = streamed.stored().items()
     shapes = {module: frozenset((s.dtype, s.shape) for s in held) for module, held in stored}
     first: dict[tuple[Any, ...], str] = {}
@@ -38,8 +43,8 @@ def bypass(model: nn.Module, names: Sequence[str]) -> None:
         vars(layer).update(forward=lambda *args, **kwargs: last["output"], _is_hf_initialized=True)
 
 
-def without_layers(model_class: Any, names: Sequence[str]) -> Any:
-    """The class, such that the stock loader finds nothing to load into these layers."""
+def load_without(model_class: Any, names: Sequence[str], folder: str, **options: Any) -> Any:
+    """`from_pretrained`, with nothing for the stock loader to load into these layers."""
 
     def build(self: Any, config: Any, **options: Any) -> None:
         model_class.__init__(self, config, **options)
@@ -47,4 +52,11 @@ def without_layers(model_class: Any, names: Sequence[str]) -> Any:
 
     # transformers finds a model's conversion rules by these two names.
     namespace = {"__init__": build, "__module__": model_class.__module__}
-    return type(model_class.__name__, (model_class,), namespace)
+    cut: Any = type(model_class.__name__, (model_class,), namespace)
+    with patch.object(transformers.modeling_utils, "safe_open", _open_unmapped):
+        return cut.from_pretrained(folder, **options)
+
+
+def _open_unmapped(*args: Any, **options: Any) -> Any:
+    """As the loader opens a shard on Windows. A map of every shard counts against `ulimit -d`."""
+    return safe_open(*args, **options | {"backend": "pread"})

@@ -1,24 +1,19 @@
-"""What each format and loader accepts, as data.
-
-What transformers does with compressed-tensors depends on the architecture, so it is not stated
-here: `rehearse` finds it out.
-"""
+"""What a runtime accepts in one format, as data that `validate` can ask without torch."""
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from quantplan.errors import QuantplanError, some
 from quantplan.targets import Scheme, Target
 
-FORMATS = ("compressed_tensors", "gptq", "awq")
-LOADERS = ("transformers", "vllm")
 KINDS = {"linear": "linear modules", "conv1d": "Conv1D modules", "expert": "fused experts"}
 KERNEL_GROUPS = (-1, 32, 64, 128)
 
 
 @dataclass(frozen=True)
-class Grid:
+class GridLimits:
     """The schemes that are accepted on one grid, and for which kinds of module."""
 
     bits: tuple[int, ...]
@@ -26,56 +21,95 @@ class Grid:
     asymmetric: bool = False
     kinds: tuple[str, ...] = tuple(KINDS)
     ungrouped_experts: tuple[tuple[int, bool], ...] | None = None  # (bits, symmetric); None for all
+    changes: Mapping[str, Any] = field(default_factory=dict)  # fields of the scheme that it forces
 
 
 @dataclass(frozen=True)
 class Limits:
-    format: str
-    loader: str
-    grids: dict[str, Grid]
+    grids: Mapping[str, GridLimits]
     mixed: bool = True  # whether modules may differ in width or group size
     head: bool = True  # whether a module outside the decoder may be quantized
     whole_words: bool = False  # whether each row and column must fill its 32-bit words
-    min_zero: int = 0
+    min_zero: int = 0  # the least zero point that the format can hold
+    fuses_siblings: bool = False  # whether q, k and v, or gate and up, become one matrix
+    # What shares a scheme: all matrices of a block of experts, or those of one projection.
+    whole_experts: Literal["block", "projection"] | None = "block"
+    # The registry fills these in. `others` are by the setting that would choose them.
+    format: str = ""
+    loader: str = ""
+    others: Mapping[str, "Limits"] = field(default_factory=dict)
 
     def fit(self, scheme: Scheme) -> Scheme:
         """The scheme to solve for. It differs by format only where the codes have to."""
-        return replace(scheme, min_zero=0 if scheme.symmetric else self.min_zero)
+        forced = self.grids[scheme.grid].changes if scheme.grid in self.grids else {}
+        return replace(scheme, min_zero=0 if scheme.symmetric else self.min_zero, **forced)
 
-    def check(self, targets: list[Target], skipped: list[Target]) -> None:
-        """Refuse what this format and loader cannot hold, naming the nearest valid setting."""
-        _check_sets(targets, skipped)
-        if fault := next(self._faults(targets), None):
+    def check(self, targets: list[Target], matrices: Collection[str] = ()) -> None:
+        """Refuse what this format and loader cannot hold, naming the nearest valid setting.
+
+        `matrices` names all of the model's, so that those left in floats are known.
+        """
+        if fault := self.first_fault(targets, matrices):
             what, remedy = fault
-            remedies = [remedy, *self.alternatives(targets)[:1]]
+            remedies = [remedy, *self.alternatives(targets, matrices)[:1]]
             raise QuantplanError(
                 f"format={self.format} with format.loader={self.loader} cannot take {what}. "
                 f"Set {', or '.join(filter(None, remedies))}."
             )
 
-    def accepts(self, targets: list[Target]) -> bool:
-        return not any(self._faults(targets))
+    def first_fault(
+        self, targets: list[Target], matrices: Collection[str] = ()
+    ) -> tuple[str, str] | None:
+        return next(self._split_sets(targets, matrices), None) or next(self.faults(targets), None)
 
-    def alternatives(self, targets: list[Target]) -> list[str]:
-        """The other loader, then the other formats, as far as they accept these targets."""
-        others = {f"format.loader={loader}": limits(self.format, loader) for loader in LOADERS}
-        others |= {f"format={name}": limits(name, self.loader) for name in FORMATS}
-        return [text for text, other in others.items() if other != self and other.accepts(targets)]
+    def alternatives(self, targets: list[Target], matrices: Collection[str] = ()) -> list[str]:
+        """The other loaders, then the other formats, as far as they accept these targets."""
+        others = self.others.items()
+        return [setting for setting, other in others if not other.first_fault(targets, matrices)]
 
-    def _faults(self, targets: list[Target]) -> Iterator[tuple[str, str]]:
+    def faults(self, targets: list[Target]) -> Iterator[tuple[str, str]]:
         """Each thing that is not accepted, with the setting that would mend it."""
         for target in targets:
             if grid := self.grids.get(target.scheme.grid):
                 yield from self._faults_on_grid(target, grid, targets)
             else:
-                yield f"{target.scheme.grid} weights", "scheme.grid=int"
+                yield f"{target.scheme.grid} weights", f"scheme.grid={next(iter(self.grids))}"
             if target.layer is None and not self.head:
                 yield f"a quantized {target.name}", "scheme.rules so that no rule names it"
         if not self.mixed and len({target.scheme for target in targets}) > 1:
             yield "mixed widths or group sizes", "scheme.rules so that they only skip"
 
+    def _split_sets(
+        self, targets: list[Target], matrices: Collection[str]
+    ) -> Iterator[tuple[str, str]]:
+        """What the runtime holds as one tensor needs one scheme."""
+        schemes = {target.name: target.scheme for target in targets}
+        for names in self.fused_sets(targets, matrices):
+            members: dict[Scheme | None, list[str]] = defaultdict(list)
+            for name in names:
+                members[schemes.get(name)].append(name)
+            if len(members) > 1:
+                parts = [f"{some(n, 2)}: {s.label if s else 'skipped'}" for s, n in members.items()]
+                what = f"different schemes in matrices that it fuses ({'; '.join(parts[:2])})"
+                yield what, "scheme.rules so that they match all of them or none"
+
+    def fused_sets(self, targets: list[Target], matrices: Collection[str] = ()) -> list[list[str]]:
+        """The names in each set that must share a scheme, for the sets that hold a target."""
+        sets: dict[tuple[str, str], list[str]] = defaultdict(list)
+        blocks = {t.name.rsplit(".", 2)[0] for t in targets if t.expert is not None}
+        if self.whole_experts and blocks:
+            for name in dict.fromkeys([*(target.name for target in targets), *matrices]):
+                block, *rest = name.rsplit(".", 2)
+                if block in blocks and rest[0].isdigit():
+                    sets[block, rest[1] if self.whole_experts == "projection" else ""].append(name)
+        if self.fuses_siblings:
+            for label in dict.fromkeys(target.fused for target in targets):
+                parent, dot, leaves = label.rpartition(".")
+                sets[parent, leaves] = [parent + dot + leaf for leaf in leaves.split("+")]
+        return [names for names in sets.values() if len(names) > 1]
+
     def _faults_on_grid(
-        self, target: Target, grid: Grid, targets: list[Target]
+        self, target: Target, grid: GridLimits, targets: list[Target]
     ) -> Iterator[tuple[str, str]]:
         scheme, name = target.scheme, target.name
         if target.kind not in grid.kinds:
@@ -100,62 +134,6 @@ class Limits:
             yield f"{name}, whose {shape} does not fill 32-bit words", skip_rule(family(target))
 
 
-_NVFP4, _MXFP4 = Grid((4,), (16,)), Grid((4,), (32,))
-_MARLIN = ((4, True), (4, False), (8, True))  # vLLM's other kernels for experts need groups
-_LIMITS = (
-    Limits(
-        "compressed_tensors",
-        "transformers",
-        {
-            "int": Grid(tuple(range(2, 9)), None, asymmetric=True),
-            "fp8": Grid((8,), (-1,)),
-            "nvfp4": _NVFP4,
-            "mxfp4": _MXFP4,
-        },
-    ),
-    Limits(
-        "compressed_tensors",
-        "vllm",
-        {
-            "int": Grid(tuple(range(2, 9)), KERNEL_GROUPS, True, ungrouped_experts=_MARLIN),
-            # FP8 experts need FP8 activations there, and a Conv1D `weight` is always transposed.
-            "fp8": Grid((8,), (-1,), kinds=("linear",)),
-            "nvfp4": _NVFP4,
-            "mxfp4": _MXFP4,
-        },
-    ),
-    Limits(
-        "gptq",
-        "transformers",
-        {"int": Grid((2, 3, 4, 8), (*KERNEL_GROUPS, 16, 256, 512), True, ("linear",))},
-        mixed=False,
-        head=False,
-        whole_words=True,
-        min_zero=1,
-    ),
-    Limits("gptq", "vllm", {"int": Grid((4, 8), KERNEL_GROUPS)}, whole_words=True, min_zero=1),
-    Limits(
-        "awq",
-        "transformers",
-        {"int": Grid((4,), (*KERNEL_GROUPS, 16), True, ("linear",))},
-        mixed=False,
-        head=False,
-        whole_words=True,
-    ),
-    Limits("awq", "vllm", {"int": Grid((4,), KERNEL_GROUPS, True)}, mixed=False, whole_words=True),
-)
-
-
-def limits(format_name: str, loader: str) -> Limits:
-    for known in _LIMITS:
-        if (known.format, known.loader) == (format_name, loader):
-            return known
-    raise QuantplanError(
-        f"There is no format {format_name!r} for loader {loader!r}. Choose a format from "
-        f"{', '.join(FORMATS)}, and format.loader from {', '.join(LOADERS)}."
-    )
-
-
 def family(target: Target) -> str:
     """A glob for the target and its siblings, in every layer and expert."""
     if target.layer is None:
@@ -170,20 +148,7 @@ def skip_rule(glob: str) -> str:
     return f"""'scheme.rules=[{{match:"{glob}",skip:true}}]'"""
 
 
-def _check_sets(targets: list[Target], skipped: list[Target]) -> None:
-    """What a server holds as one tensor needs one scheme, in every format."""
-    sets: dict[str, dict[Scheme | None, list[str]]] = defaultdict(lambda: defaultdict(list))
-    for target, scheme in [(t, t.scheme) for t in targets] + [(t, None) for t in skipped]:
-        whole = target.fused if target.expert is None else target.name.rsplit(".", 2)[0]
-        sets[whole][scheme].append(target.name)
-    for members in sets.values():
-        if len(members) > 1:
-            parts = (f"{some(names, 2)}: {_describe(s)}" for s, names in list(members.items())[:2])
-            raise QuantplanError(
-                f"scheme.rules split matrices that vLLM fuses into one ({'; '.join(parts)}). "
-                "Make the rule match all of them, or none."
-            )
+def limits(format_name: str, loader: str | None = None) -> Limits:
+    from quantplan.runtimes import registry
 
-
-def _describe(scheme: Scheme | None) -> str:
-    return f"{scheme.bits} bits, group size {scheme.group_size}" if scheme else "skipped"
+    return registry.limits(format_name, loader)

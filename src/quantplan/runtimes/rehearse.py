@@ -1,13 +1,15 @@
-"""Before the heavy work: does stock transformers load this model, quantized this way?
+"""Before the heavy work: does the loader load this model, quantized this way?
 
-It fills some layouts with random weights and raises nothing. So the model's tiny twin is
-exported with random codes, by the real exporter, and loaded.
+transformers, for one, fills some layouts with random weights and raises nothing. So the model's
+tiny twin is exported with random codes, by the real exporter, and loaded.
 """
 
+import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,21 +18,27 @@ import pyarrow as pa
 import torch
 
 from quantplan.audit.owners import map_owners
+from quantplan.audit.rows import read_rows
 from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.errors import QuantplanError
-from quantplan.formats.export import DEQUANTIZE, RUNTIME_NAMES, export
-from quantplan.formats.read import open_quantized
-from quantplan.formats.registry import FORMATS
-from quantplan.grids.codes import Codes, write_codes
+from quantplan.formats.base import Format
+from quantplan.formats.export import export
+from quantplan.formats.registry import format_named
+from quantplan.grids.codes import random_codes
+from quantplan.grids.store import write_codes
 from quantplan.model.cut import repeated_layers
 from quantplan.model.loader import StreamedModel
 from quantplan.model.shell import load_config
 from quantplan.model.twin import build_twin
-from quantplan.runtimes import stock
-from quantplan.runtimes.limits import family, limits, skip_rule
+from quantplan.plan.definition import Definition
+from quantplan.runtimes.compare import Comparison, Finding
+from quantplan.runtimes.environment import workers_kept
+from quantplan.runtimes.limits import family, skip_rule
+from quantplan.runtimes.registry import runtime_for, runtimes_of, to_try
+from quantplan.runtimes.report import report
 from quantplan.targets import Target
 
-Layout = tuple[str, ...]
+Variant = tuple[str, ...]
 LAYERS_AT_ONCE = 64  # besides the first of each layout; a deeper twin is loaded in several turns
 
 
@@ -39,34 +47,70 @@ def rehearse(
     owners: pa.Table,
     targets: list[Target],
     format_name: str,
-    loader: str,
+    loader: str | None,
     trust_remote_code: bool = False,
+    *,
+    python: str | None = None,
+    definition: Definition | None = None,
 ) -> dict[str, Any]:
     """The layout to export in, and what was tried. No weight of the model is read."""
-    writer = FORMATS[format_name]
-    if reason := stock.not_installed(writer):
-        return stock.report(writer, loader, reason) | {"layout": []}
-    with TemporaryDirectory() as scratch:
-        twin = _Twin.save(Path(scratch), weights, owners, format_name, trust_remote_code)
-        # The other layouts are transformers' own, so vLLM always gets the plain one.
-        if loader != "transformers":
-            return stock.report(writer, loader, twin.load(targets, ())) | {"layout": []}
-        layout, outcome = twin.first_that_loads(targets)
-        if outcome.fault:
-            raise QuantplanError(
-                f"Stock transformers cannot load this model quantized this way: on a tiny twin, "
-                f"it {outcome.fault}. Choose one of:\n  " + "\n  ".join(_choices(twin, targets))
-            )
-    return stock.report(writer, loader, outcome) | {"layout": list(layout)}
+    format, named = format_named(format_name), runtime_for(format_name, loader)
+    matrices = {row.owner: None for row in read_rows(owners) if row.is_matrix}
+    refusals = {
+        other.name: fault[0]
+        for other in runtimes_of(format_name)
+        if other is not named
+        and (fault := other.accepts[format_name].first_fault(targets, matrices))
+    }
+    variant: Variant = ()
+    tried = None
+    with TemporaryDirectory() as scratch, workers_kept():
+        twin = _Twin.save(Path(scratch), weights, owners, format, definition, trust_remote_code)
+        if (runtime := to_try(format_name, loader, python)) is None:
+            with twin.exported(targets, ()) as (_, opened):
+                StreamedModel(opened, trust_remote_code=trust_remote_code)
+        else:
+            comparison = Comparison(runtime, format_name, python, trust_remote_code)
+            if runtime is named:
+                variant, finding = twin.first_that_loads(comparison, targets)
+            else:  # a stand-in's own variants would not suit the named loader
+                finding = twin.load(comparison, targets, ())
+            if finding.fault and runtime is named:
+                raise QuantplanError(_refusal(twin, comparison, targets, finding, refusals))
+            tried = comparison, finding
+    usage = format.usage({target.scheme for target in targets})
+    fields = {"layout": list(variant), "usage": usage}
+    return report(named, format_name, python, tried, refusals) | fields
 
 
-def _choices(twin: "_Twin", targets: list[Target]) -> list[str]:
-    """Settings that were seen to work, and the other loader if its rules allow."""
-    choices = []
-    if limits(twin.format_name, "vllm").accepts(targets):
-        choices.append("format.loader=vllm, for vLLM and quantplan.load")
-    symmetric = [replace(t, scheme=replace(t.scheme, symmetric=True)) for t in targets]
-    trials = {"scheme.symmetric=true": symmetric} if symmetric != targets else {}
+def _refusal(
+    twin: "_Twin",
+    comparison: Comparison,
+    targets: list[Target],
+    finding: Finding,
+    refusals: dict[str, str],
+) -> str:
+    """The fault, then the other loaders whose rules allow it, and a setting seen to work."""
+    name = comparison.runtime.name
+    others = [other.name for other in runtimes_of(comparison.format) if other.name != name]
+    choices = [f"format.loader={n}, for it and quantplan.load" for n in others if n not in refusals]
+    if working := _working_setting(twin, comparison, targets):
+        choices.append(working)
+    if not choices:
+        choices = [f"format.loader={n}, without {refusals[n]}" for n in others] or [
+            "another format"
+        ]
+    return (
+        f"Stock {name} cannot load this model quantized this way: on a tiny twin, it "
+        f"{finding.fault}. Choose one of:\n  " + "\n  ".join(choices)
+    )
+
+
+def _working_setting(twin: "_Twin", comparison: Comparison, targets: list[Target]) -> str | None:
+    trials = {}
+    if any(not t.scheme.symmetric and t.scheme.spec.adjustable for t in targets):
+        symmetric = [replace(t, scheme=replace(t.scheme, symmetric=True)) for t in targets]
+        trials["scheme.symmetric=true"] = symmetric
     # Experts come first, as the usual cause, and all together, as their kinds may share keys.
     experts = {family(target) for target in targets if target.expert is not None}
     dense = dict.fromkeys(family(target) for target in targets if target.expert is None)
@@ -75,10 +119,10 @@ def _choices(twin: "_Twin", targets: list[Target]) -> list[str]:
         left = 1 - _size(rest) / _size(targets)
         cost = f"leaves {left:.0%} of the targeted weights as floats"
         trials[f"{skip_rule(glob)} after any rules of your own, which {cost}"] = rest
-    working = (text for text, t in trials.items() if t and not twin.first_that_loads(t)[1].fault)
-    if found := next(working, None):
-        choices.append(found)
-    return choices or ["format.loader=vllm with scheme.grid=int and a group size of 32, 64 or 128"]
+    for setting, chosen in trials.items():
+        if chosen and not twin.first_that_loads(comparison, chosen)[1].fault:
+            return setting
+    return None
 
 
 def _size(targets: list[Target]) -> int:
@@ -90,7 +134,8 @@ class _Twin:
     weights: Weights
     owners: pa.Table
     prefixes: list[str]
-    format_name: str
+    format: Format
+    definition: Definition | None
     trust_remote_code: bool
 
     @classmethod
@@ -99,103 +144,82 @@ class _Twin:
         folder: Path,
         real: Weights,
         owners: pa.Table,
-        format_name: str,
+        format: Format,
+        definition: Definition | None,
         trust_remote_code: bool,
     ) -> "_Twin":
         config = load_config(real.checkpoint.folder(), trust_remote_code)
         model: Any = build_twin(config, trust_remote_code)
-        with stock.silence():
-            # Its keys follow the real checkpoint's: in the publisher's form, or in the model's.
-            translated = _has_step(owners.to_pylist(), "renamed", "stacked", "converted")
+        # Its keys follow the real checkpoint's: in the publisher's form, or in the model's.
+        translated = any(r.has_step("renamed", "stacked", "converted") for r in read_rows(owners))
+        with redirect_stderr(io.StringIO()):  # its bar would read as the export of the real model
             model.save_pretrained(folder, save_original_format=translated)
         weights = open_weights(folder)
         prefixes = owners["prefix"].drop_null().unique().to_pylist()
         owners = map_owners(weights, prefixes, trust_remote_code)
-        return cls(weights, owners, prefixes, format_name, trust_remote_code)
+        return cls(weights, owners, prefixes, format, definition, trust_remote_code)
 
-    def first_that_loads(self, targets: list[Target]) -> tuple[Layout, stock.Outcome]:
-        """Where none does, the plain layout and its fault."""
-        plain = self.load(targets, ())
+    def first_that_loads(
+        self, comparison: Comparison, targets: list[Target]
+    ) -> tuple[Variant, Finding]:
+        """Where none does, the plain export and its fault."""
+        plain = self.load(comparison, targets, ())
         if plain.fault:
             names = {target.name for target in targets}
-            floats = [row for row in self.owners.to_pylist() if row["owner"] not in names]
-            layouts: list[Layout] = [(DEQUANTIZE,)]
-            if _has_step(floats, "stacked", "converted"):
-                layouts = [(RUNTIME_NAMES,), (DEQUANTIZE,), (RUNTIME_NAMES, DEQUANTIZE)]
-            for layout in layouts:
-                if not (outcome := self.load(targets, layout)).fault:
-                    return layout, outcome
+            floats = (row for row in read_rows(self.owners) if row.owner not in names)
+            converts = any(row.has_step("stacked", "converted") for row in floats)
+            for variant in comparison.runtime.variants(self.format.name, converts):
+                if not (finding := self.load(comparison, targets, variant)).fault:
+                    return variant, finding
         return (), plain
 
-    def load(self, targets: list[Target], layout: Layout) -> stock.Outcome:
-        small, trust = self._shrunk(targets), self.trust_remote_code
-        generator = torch.Generator().manual_seed(0)
+    def load(self, comparison: Comparison, targets: list[Target], variant: Variant) -> Finding:
+        """The first fault, or else the finding of the last turn. Every layer has its turn."""
+        with self.exported(targets, variant) as (out, opened):
+            ours = comparison.reading(opened)
+            repeated = repeated_layers(ours, self.prefixes) if comparison.runtime.cuts else []
+            for start in range(0, len(repeated) or 1, LAYERS_AT_ONCE):
+                ours = comparison.reading(opened) if start else ours
+                others = repeated[:start] + repeated[start + LAYERS_AT_ONCE :]
+                if (finding := comparison.run(out, ours, others)).fault:
+                    break
+            return finding
+
+    @contextmanager
+    def exported(self, targets: list[Target], variant: Variant) -> Iterator[tuple[Path, Weights]]:
+        """The twin's export with random codes, and our reading of it."""
+        small, generator = self._shrunk(targets), torch.Generator().manual_seed(0)
         with TemporaryDirectory() as scratch:
             codes, out = Path(scratch), Path(scratch) / "twin"
             for number, target in enumerate(small):
-                made = {target.name: random_codes(target, generator)}
-                write_codes(codes / f"{number}.safetensors", made, {})
+                made = random_codes(target.scheme, target.rows, target.columns, generator)
+                write_codes(codes / f"{number}.safetensors", {target.name: made}, {})
             export(
-                *(self.weights, self.owners, small, codes, out, self.format_name),
+                *(self.weights, self.owners, small, codes, out, self.format.name),
                 method="rehearsal",
-                layout=layout,
-                trust_remote_code=trust,
-                quiet=True,
+                layout=variant,
+                trust_remote_code=self.trust_remote_code,
+                definition=self.definition,
+                rehearsal=True,
             )
-            return self._compare(out)
-
-    def _compare(self, out: Path) -> stock.Outcome:
-        """The first fault, or else the outcome of the last turn. Every layer has its turn."""
-        dtype, trust = FORMATS[self.format_name].KERNEL_DTYPE, self.trust_remote_code
-        shell = partial(StreamedModel, open_quantized(out), "cpu", dtype, trust)
-        repeated = repeated_layers(ours := shell(), self.prefixes)
-        for start in range(0, len(repeated) or 1, LAYERS_AT_ONCE):
-            ours = shell() if start else ours  # a comparison uses it up
-            others = repeated[:start] + repeated[start + LAYERS_AT_ONCE :]
-            if (outcome := stock.compare(out, ours, trust, others)).fault:
-                break
-        return outcome
+            yield out, self.format.open(out, self.weights, self.definition)
 
     def _shrunk(self, targets: list[Target]) -> list[Target]:
         """The twin's targets. Its groups are smaller, and differ where the real ones do."""
         real = {target.name: target for target in targets}
-        rows = [r for r in self.owners.to_pylist() if r["owner"] in real and r["kind"] != "other"]
-        largest = math.gcd(32, *(row["columns"] for row in rows))
-        sizes = sorted({t.scheme.group_size for t in targets if t.scheme.grid == "int"} - {-1})
+        rows = [row for row in read_rows(self.owners) if row.owner in real and row.kind != "other"]
+        largest = math.gcd(32, *(row.columns for row in rows))
+        sizes = sorted({t.scheme.group_size for t in targets if t.scheme.spec.adjustable} - {-1})
         groups = {size: math.gcd(largest, largest >> rank) for rank, size in enumerate(sizes)}
         small = []
         for row in rows:
-            scheme = real[row["owner"]].scheme
-            scheme = replace(scheme, group_size=groups.get(scheme.group_size, scheme.group_size))
-            fields = {name: row[name] for name in ("stored", "rows", "columns")}
-            small.append(replace(real[row["owner"]], **fields, keys=(row["key"],), scheme=scheme))
+            scheme = real[row.owner].scheme
+            if scheme.spec.adjustable:
+                scheme = replace(scheme, group_size=groups.get(scheme.group_size, -1))
+            fields: dict[str, Any] = {
+                "stored": row.stored,
+                "rows": row.rows,
+                "columns": row.columns,
+            }
+            small.append(replace(real[row.owner], **fields, keys=(row.key,), scheme=scheme))
         return small
-
-
-def _has_step(rows: list[dict[str, Any]], *steps: str) -> bool:
-    return any(step in (row["conversion"] or "") for row in rows for step in steps)
-
-
-def random_codes(target: Target, generator: torch.Generator) -> Codes:
-    """Valid codes for weights of about 0.05, with a scale of its own for each group."""
-    scheme = target.scheme
-    shape = (target.rows, target.columns)
-    grid = (target.rows, target.columns // scheme.group_width(target.columns))
-
-    def integers(low: int, high: int, size: tuple[int, ...]) -> torch.Tensor:
-        return torch.randint(low, high, size, generator=generator, dtype=torch.uint8)
-
-    codes, spread = integers(0, 2**scheme.bits, shape), integers(64, 128, grid) / 96
-    if scheme.grid == "mxfp4":
-        return Codes(scheme, codes, integers(120, 123, grid))
-    if scheme.grid == "nvfp4":
-        scales = (spread * 64).to(torch.float8_e4m3fn)
-        return Codes(scheme, codes, scales, global_scale=torch.full((1, 1), 4000.0))
-    dtype = getattr(torch, scheme.scale_dtype)
-    if scheme.grid == "fp8":
-        # Without the highest bit of the exponent there is no NaN, and no value reaches 2.
-        return Codes(scheme, codes & 0b10111111, (spread * 0.1).to(dtype))
-    if scheme.signed_scales:
-        spread *= integers(0, 2, grid) * 2.0 - 1
-    zeros = None if scheme.symmetric else integers(scheme.min_zero, 2**scheme.bits, grid)
-    return Codes(scheme, codes, (spread * 0.15 / 2**scheme.bits).to(dtype), zeros)

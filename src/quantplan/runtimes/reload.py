@@ -4,43 +4,55 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from quantplan.checkpoint.scaled import quantization_config
+from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
-from quantplan.formats.read import open_quantized
 from quantplan.formats.registry import format_of
 from quantplan.model.cut import repeated_layers
 from quantplan.model.loader import StreamedModel
-from quantplan.runtimes import stock
+from quantplan.plan.definition import Definition
+from quantplan.runtimes.compare import Comparison
+from quantplan.runtimes.registry import runtime_for, runtimes_of, to_try
+from quantplan.runtimes.report import report
 
 LARGE = 500_000_000  # parameters
 
 
 def reload(
     folder: Path,
-    loader: str,
+    loader: str | None,
     decoder_prefixes: Sequence[str],
     trust_remote_code: bool = False,
+    *,
+    python: str | None = None,
+    source: Weights | None = None,
+    definition: Definition | None = None,
     large: int = LARGE,
 ) -> dict[str, Any]:
-    """Try stock transformers on an export. It must pass, unless another loader was asked for."""
-    weights = open_quantized(folder)
-    writer = format_of(quantization_config(weights.checkpoint.config))
-    if writer is None:
+    """Try an export in the named loader, which must pass if it can run. Another may stand in."""
+    if (format := format_of(folder)) is None:
         raise QuantplanError(f"{folder} is not a quantized checkpoint. Export one first.")
-    # This stops on a missing tensor or a wrong shape, whichever loader is installed.
-    ours = StreamedModel(weights, "cpu", writer.KERNEL_DTYPE, trust_remote_code)
-    if reason := stock.not_installed(writer):
-        return stock.report(writer, loader, reason)
+    named, weights = runtime_for(format.name, loader), format.open(folder, source, definition)
+    if (runtime := to_try(format.name, loader, python)) is None:
+        # This stops on a missing tensor or a wrong shape.
+        StreamedModel(weights, trust_remote_code=trust_remote_code)
+        return report(named, format.name, python, None, {}) | {"layers": []}
 
+    comparison = Comparison(runtime, format.name, python, trust_remote_code)
+    ours = comparison.reading(weights)
     layers = ours.layers(decoder_prefixes)
-    is_large = sum(p.numel() for p in ours.model.parameters()) > large
-    bypassed = repeated_layers(ours, decoder_prefixes) if is_large else []
-    outcome = stock.compare(folder, ours, trust_remote_code, bypassed)
-    if outcome.fault and loader == "transformers":
+    is_cut = runtime.cuts and sum(p.numel() for p in ours.model.parameters()) > large
+    bypassed = repeated_layers(ours, decoder_prefixes) if is_cut else []
+    finding = comparison.run(folder, ours, bypassed)
+    if finding.fault and runtime is named:
+        others = [other.name for other in runtimes_of(format.name) if other is not named]
+        remedy = (
+            f"Set format.loader={others[0]} to keep them for that loader and quantplan.load"
+            if others
+            else "Try another release of it, or another format"
+        )
         raise QuantplanError(
-            f"On the exported files, transformers {outcome.fault}. Do not load them with it. "
-            "Set format.loader=vllm to keep them for vLLM and quantplan.load; nothing is "
-            "quantized again."
+            f"On the exported files, {named.name} {finding.fault}. Do not load them with it. "
+            f"{remedy}."
         )
     loaded = [layer for layer in layers if layer not in bypassed] if bypassed else "all"
-    return stock.report(writer, loader, outcome) | {"layers": loaded}
+    return report(named, format.name, python, (comparison, finding), {}) | {"layers": loaded}

@@ -1,0 +1,79 @@
+"""What every format is given to write, and what it has to offer."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from quantplan.audit.rows import Row
+from quantplan.checkpoint.weights import Weights
+from quantplan.errors import QuantplanError
+from quantplan.formats.ledger import Item
+from quantplan.grids.codes import Codes
+from quantplan.grids.store import CodeStore
+from quantplan.plan.definition import Definition
+from quantplan.progress import track
+from quantplan.targets import Scheme, Target
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A quantized model before it has a format. No tensor is read until it is asked for."""
+
+    source: Weights
+    owners: Sequence[Row]
+    items: Sequence[Item]  # every source key is in one; in natural order of the keys
+    store: CodeStore
+    config: dict[str, Any]  # the source's, with the method's changes and without quantization
+    definition: Definition | None
+    method: str
+    layout: Sequence[str] = ()  # what the rehearsal chose
+    rehearsal: bool = False  # a tiny twin, which has no tokenizer
+    quiet: bool = False
+
+    @property
+    def targets(self) -> list[Target]:
+        return [target for item in self.items for target in item.targets]
+
+    def codes(self, target: Target) -> Codes:
+        """A code that overflowed its width would corrupt its neighbours, so they are checked."""
+        codes = self.store.codes(target.name)
+        if not codes.valid(target.rows, target.columns):
+            raise QuantplanError(
+                f"The codes of {target.name} are not {target.rows} x {target.columns} finite "
+                f"values of {codes.scheme.bits} bits. Quantize again."
+            )
+        return codes
+
+    def progress(self, steps: Collection[T]) -> Iterable[T]:
+        """`steps` under a progress bar."""
+        return steps if self.quiet or self.rehearsal else track(steps, "Exporting", len(steps))
+
+
+class Format(ABC):
+    """A way to store a quantized model. What may go into it is stated by each runtime."""
+
+    name: str  # the value of the setting `format`
+    twin_multiple = 1  # what a twin's widths must divide by, besides its grids' blocks
+
+    @abstractmethod
+    def write(self, model: Quantized, folder: Path) -> dict[str, list[str]]:
+        """Fill the empty `folder`. Returns the names stored for each item, by its first key."""
+
+    @abstractmethod
+    def recognizes(self, path: Path) -> bool:
+        """Whether a local folder or file is in this format, whoever wrote it."""
+
+    @abstractmethod
+    def open(self, path: Path, source: Weights | None, definition: Definition | None) -> Weights:
+        """The files as float tensors that are decoded when read.
+
+        `source` and `definition` are what the files were made from, where that is known.
+        """
+
+    @abstractmethod
+    def usage(self, schemes: Collection[Scheme]) -> list[str]:
+        """Markdown paragraphs for the model card: what it takes to load these schemes."""

@@ -1,0 +1,76 @@
+"""What every runtime has to offer. Importing one imports neither torch nor the engine itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from quantplan.runtimes.limits import Limits
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    Array = np.ndarray[Any, Any]
+
+
+class LoadFailure(Exception):
+    """A verdict on the files. The text follows the runtime's name, as in "raises KeyError"."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Files to load, and tokens to run through them."""
+
+    folder: Path
+    format: str
+    tokens: "Array"  # int64 [B, L]
+    python: str | None = None  # the interpreter of the runtime's environment; None is ours
+    dtype: str = "float32"  # the type in which our side computes
+    trust_remote_code: bool = False
+    bypassed: Sequence[str] = ()  # layers to leave out, for a runtime that `cuts`
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What a runtime made of a trial. One that can show its tensors gives more than its output."""
+
+    log_probs: "Array"  # float32 [B, L, V]
+    samples: Mapping[str, "Array"] | None = None  # of each tensor, by runtime name
+    probes: Mapping[str, "Array"] = field(default_factory=dict)  # of modules that stay packed
+
+
+class Runtime(ABC):
+    """An engine that loads checkpoints. It always runs in a process of its own."""
+
+    name: str  # the value of the setting `format.loader`
+    accepts: Mapping[str, Limits]  # by the name of a format
+    cuts = False  # whether it can leave layers out, so that a large model fits in memory
+    # How far its centred log-probabilities may lie from ours, by their norm. Kernels that round
+    # differently stay well inside this, and a wrong layout well outside.
+    tolerance = 0.1
+
+    @abstractmethod
+    def versions(self, format: str, python: str | None) -> dict[str, str | None]:
+        """Of each package or program that it needs for a format; None for one that is absent."""
+
+    @abstractmethod
+    def run(self, trial: Trial) -> Observation:
+        """Raises `LoadFailure` if the files are at fault, and any other error if they are not."""
+
+    def unavailable(self, format: str, python: str | None) -> str | None:
+        """Why it cannot be run here, if it cannot."""
+        absent = [name for name, found in self.versions(format, python).items() if found is None]
+        verb = "are" if absent[1:] else "is"
+        return f"{' and '.join(absent)} {verb} not installed" if absent else None
+
+    def dtype(self, format: str) -> str | None:
+        """The float type in which it is compared with our reading; None for the checkpoint's."""
+        return "float32"
+
+    def variants(self, format: str, converts: bool) -> list[tuple[str, ...]]:
+        """The departures to try, in order, where it cannot load the plain export.
+
+        `converts` is whether loading stacks or converts any tensor that stays in floats.
+        """
+        return []

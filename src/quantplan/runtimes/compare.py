@@ -1,0 +1,122 @@
+"""A runtime's reading of some files, beside our own."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantplan.checkpoint.weights import Weights
+from quantplan.errors import some
+from quantplan.model import linears
+from quantplan.model.cut import bypass
+from quantplan.model.loader import StreamedModel
+from quantplan.model.shell import inside
+from quantplan.model.twin import twin_tokens
+from quantplan.runtimes import transformers_worker as observe
+from quantplan.runtimes.base import LoadFailure, Observation, Runtime, Trial
+from quantplan.stream.walk import Walk
+
+# Most layouts come out exactly equal. The stock loader decodes 4-bit floats in bfloat16, though,
+# and GPTQ kernels round differently; a wrong layout is off by far more than either.
+WEIGHT_TOLERANCE = 2**-6  # of a tensor's largest value
+MASKED = -1e4  # a log-probability under this is that of a token which the model rules out
+FOLDERS = re.compile(r"(?<![\w.:/\\])(?:[A-Za-z]:|~)?[/\\](?:[^\s/\\'\"]+[/\\])+")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What came of running one runtime."""
+
+    fault: str | None = None
+    measured: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One runtime, and what it needs to load one format."""
+
+    runtime: Runtime
+    format: str
+    python: str | None
+    trust_remote_code: bool
+
+    def reading(self, weights: Weights) -> StreamedModel:
+        """Our side. It stops on a missing tensor or a wrong shape, and a comparison uses it up."""
+        name = self.runtime.dtype(self.format)
+        dtype = getattr(torch, name) if name else None
+        return StreamedModel(weights, "cpu", dtype, self.trust_remote_code)
+
+    @torch.no_grad()
+    def run(self, folder: Path, ours: StreamedModel, bypassed: Sequence[str] = ()) -> Finding:
+        """Load `folder` in the runtime, then as `ours`. Neither loads the layers in `bypassed`."""
+        tokens = twin_tokens() % ours.model.get_input_embeddings().weight.shape[0]
+        dtype, trust = str(ours.dtype).removeprefix("torch."), self.trust_remote_code
+        trial = Trial(folder, self.format, tokens.numpy(), self.python, dtype, trust, bypassed)
+        try:
+            theirs = self.runtime.run(trial)
+            if self.runtime.cuts:
+                bypass(ours.model, bypassed)
+                whole = (n for n in ours.names() if not any(inside(n, cut) for cut in bypassed))
+                ours.fill(ours.read(whole))
+                expected, measured = observe.log_probs(ours.model, tokens), _tensors(theirs, ours)
+            else:
+                expected, measured = _streamed_log_probs(ours, tokens), {}
+            found = torch.tensor(theirs.log_probs)
+            return Finding(None, measured | _outputs(found, expected, self.runtime.tolerance))
+        except LoadFailure as failure:
+            # Reports are committed and published, so they name no folder of this machine.
+            text = str(failure).replace(str(folder.absolute()), folder.name)
+            return Finding(FOLDERS.sub("", text)[:240])
+
+
+def _streamed_log_probs(ours: StreamedModel, tokens: Tensor) -> Tensor:
+    """float32 [B, L, V], with one layer in memory at a time."""
+    with TemporaryDirectory() as spill, Walk(ours, Path(spill), None).running() as walk:
+        (stopped,) = walk.to_head([tokens], "Reading the files")
+        return walk.advance(stopped).float().log_softmax(-1)
+
+
+def _tensors(theirs: Observation, ours: StreamedModel) -> dict[str, Any]:
+    """Compare every tensor of ours. Only fused experts may be absent: a loader may rebuild them."""
+    if theirs.samples is None:
+        return {}
+    expected, found = observe.samples(ours.model), dict(theirs.samples)
+    for name, values in theirs.probes.items():
+        if expected.pop(f"{name}.weight", None) is not None:
+            module: Any = ours.model.get_submodule(name)
+            columns = linears.oriented(module, module.weight).shape[1]
+            expected[name], found[name] = observe.probe(module, columns, ours.dtype), values
+    absent = sorted(expected.keys() - found.keys())
+    if lost := [name for name in absent if name.rpartition(".")[0] not in ours.experts]:
+        raise LoadFailure(f"builds a model without {some(lost, 2)}")
+    shared = sorted(expected.keys() & found.keys())
+    if wrong := [n for n in shared if not _close(torch.tensor(found[n]), expected[n])]:
+        raise LoadFailure(f"loads wrong values into {some(wrong, 2)}")
+    return {"missing_keys": 0, "tensors_compared": len(shared), "tensors_not_compared": len(absent)}
+
+
+def _close(theirs: Tensor, ours: Tensor) -> bool:
+    theirs, ours = theirs.nan_to_num(), ours.float().nan_to_num()
+    bound = WEIGHT_TOLERANCE * ours.abs().max()
+    return theirs.shape == ours.shape and bool(((theirs - ours).abs() <= bound).all())
+
+
+def _outputs(theirs: Tensor, ours: Tensor, tolerance: float) -> dict[str, Any]:
+    """Compare log-probabilities [B, L, V] as centred logits: softmax ignores any constant."""
+    if theirs.shape != ours.shape:
+        raise LoadFailure(f"gives logits of shape {list(theirs.shape)}, not {list(ours.shape)}")
+    live = ~((theirs < MASKED) & (ours < MASKED))
+    theirs, ours = (
+        (t - t.where(live, 0).sum(-1, keepdim=True) / live.sum(-1, keepdim=True)).where(live, 0)
+        for t in (theirs, ours)
+    )
+    error = float((theirs - ours).norm() / ours.norm())
+    if not error <= tolerance:
+        raise LoadFailure(f"gives other logits than the stored weights do (off by {error:.0%})")
+    largest = float((theirs - ours).abs().max())
+    return {"max_logit_difference": float(f"{largest:.3g}"), "logit_error": float(f"{error:.3g}")}

@@ -1,0 +1,45 @@
+"""What reports/rehearsal.json and reports/reload.json share: which runtime did what."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from quantplan.runtimes.base import Runtime
+from quantplan.runtimes.compare import Comparison, Finding
+from quantplan.runtimes.registry import runtimes_of
+
+OWN_READER = "quantplan's own reader found every tensor that the model needs"
+
+
+def report(
+    named: Runtime,
+    format: str,
+    python: str | None,
+    tried: tuple[Comparison, Finding] | None,
+    refusals: Mapping[str, str],
+) -> dict[str, Any]:
+    """`status` is that of the `named` runtime alone, whichever one was `tried`.
+
+    `refusals` holds, by runtime, what its rules do not take.
+    """
+    loaders, details = {}, {"quantplan": OWN_READER}
+    for runtime in runtimes_of(format):
+        name = runtime.name
+        if name in refusals:
+            loaders[name], details[name] = "refused", f"{name} cannot take {refusals[name]}"
+        else:
+            why = runtime.unavailable(format, python) or f"format.loader is {named.name}"
+            loaders[name], details[name] = "not tried", f"{name} was not run: {why}"
+    facts: dict[str, Any] = {"checked_by": None, "versions": {}}
+    if tried:
+        runtime, finding = tried[0].runtime, tried[1]
+        name, versions = runtime.name, runtime.versions(format, python)
+        used = ", ".join(f"{package} {version}" for package, version in versions.items())
+        did = finding.fault or "loaded the files and gave the expected logits"
+        loaders[name] = "failed" if finding.fault else "passed"
+        details[name] = f"{name} {did} (with {used})"
+        facts = {"checked_by": name, "versions": versions} | finding.measured
+    reason = details[named.name]
+    if facts["checked_by"] != named.name:
+        reason += f". In its place, {details[facts['checked_by'] or 'quantplan']}"
+    fields = {"status": loaders[named.name], "loader": named.name, "reason": reason}
+    return fields | {"loaders": loaders, "details": details} | facts

@@ -1,0 +1,99 @@
+"""Loads checkpoints with stock transformers, as a user would, in a process of its own.
+
+It runs as a script, in an environment that may lack quantplan. So it imports nothing of
+quantplan's, and reads the two files that it shares with it by their paths.
+"""
+
+import gc
+import json
+import os
+import runpy
+import sys
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+SAMPLE = 2**16  # values compared in each tensor, so that the two models need not meet in memory
+PROBED_COLUMNS = 64
+PROBE_SIZE = 256  # a power of two, which is exact, and large enough that no bias hides the weights
+
+
+def log_probs(model: nn.Module, tokens: Tensor) -> Tensor:
+    """float32 [B, L, V] for tokens [B, L]."""
+    return model(input_ids=tokens, use_cache=False).logits.float().log_softmax(-1)
+
+
+def samples(model: nn.Module) -> dict[str, Tensor]:
+    """Some values of each tensor. An odd stride does not keep landing in the same few columns."""
+    state = {name: t for name, t in model.state_dict().items() if t.numel() and not t.is_meta}
+    return {name: t.flatten()[:: t.numel() // SAMPLE | 1].clone() for name, t in state.items()}
+
+
+def probe(module: nn.Module, columns: int, dtype: torch.dtype) -> Tensor:
+    """Some columns of a module's matrix, as its own kernel gives them: [columns, outputs]."""
+    chosen = torch.arange(0, columns, columns // PROBED_COLUMNS | 1)
+    return module(PROBE_SIZE * nn.functional.one_hot(chosen, columns).to(dtype)[None])[0]
+
+
+@cache
+def _shared(path: str) -> dict[str, Any]:
+    return runpy.run_path(str(Path(__file__).parents[1] / path))
+
+
+def _load(request: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    folder, stock = request["folder"], getattr(transformers, request["auto_class"])
+    trust = {"trust_remote_code": request["trust_remote_code"]}
+    options = request["options"] | {"output_loading_info": True}
+    if not request["bypassed"]:
+        return stock.from_pretrained(folder, **trust, **options)
+    with torch.device("meta"):
+        shell = stock.from_config(transformers.AutoConfig.from_pretrained(folder, **trust), **trust)
+    load_without = _shared("model/cut.py")["load_without"]
+    return load_without(type(shell), request["bypassed"], folder, **options)
+
+
+@torch.no_grad()
+def _observe(request: dict[str, Any]) -> tuple[list[str], dict[str, Tensor]]:
+    """The keys that the loader did not find or, if there are none, what the model shows."""
+    model, info = _load(request)
+    if missing := [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]:
+        return sorted(missing), {}
+    dtype = getattr(torch, request["options"]["dtype"])
+    # This comes first, because compressed-tensors unpacks in the first forward.
+    seen = {"output:": log_probs(model, torch.tensor(request["tokens"]))}
+    seen |= {f"sample:{name}": values for name, values in samples(model).items()}
+    for name, module in model.named_modules():
+        if hasattr(module, "qweight"):
+            seen[f"probe:{name}"] = probe(module, module.in_features, dtype)
+    return [], seen
+
+
+def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    try:
+        missing, seen = _observe(request)
+    except Exception as error:  # whatever the stock loader raises is the finding
+        # A package that is absent or does not import says as little about the files as a full disk.
+        passing = isinstance(error, ImportError) or _shared("errors.py")["is_transient"](error)
+        return {"error": type(error).__name__, "message": str(error), "transient": passing}
+    save_file({key: t.float().contiguous() for key, t in seen.items()}, request["out"])
+    return {"missing": missing}
+
+
+def _serve() -> None:
+    # Libraries print banners, so the answers get a descriptor of their own.
+    with os.fdopen(os.dup(1), "w") as answers:
+        os.dup2(2, 1)
+        gc.freeze()  # the libraries' objects, which would make each collection slow
+        for line in sys.stdin:
+            answer = _answer(json.loads(line))
+            gc.collect()  # the caller fills its own model next
+            print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    _serve()
