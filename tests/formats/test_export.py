@@ -96,6 +96,14 @@ def test_what_is_not_quantized_comes_out_byte_for_byte(tmp_path):
     assert set(ignored) == {"lm_head", "mtp.fc", r"re:mtp\.mlp\.experts($|\.)"}
 
 
+def test_no_local_path_is_written(tmp_path):
+    private = "/home/someone/runs/secret"
+    source = edit(tiny_checkpoint(tmp_path / "source"), {}, _name_or_path=private)
+    (source / "generation_config.json").write_text(json.dumps({"name_or_path": private}))
+    Job.of(source).export(tmp_path / "out", "gptq")
+    assert not [p.name for p in (tmp_path / "out").iterdir() if b"someone" in p.read_bytes()]
+
+
 def test_source_names_survive_and_the_config_has_both_spellings(tmp_path):
     source = tiny_checkpoint(tmp_path / "source", "llava")
     job = Job.of(source)

@@ -14,12 +14,14 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from exports import INT4, PREFIXES, Job
+from mock_hub import require_published
 from safetensors.torch import load_file, save_file
 from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from transformers import AutoModelForCausalLM
 
 from quantplan.errors import QuantplanError
-from quantplan.formats.read import not_simulated, open_quantized
+from quantplan.evaluation.metrics import not_simulated
+from quantplan.formats.read import open_quantized
 from quantplan.grids.codes import Codes
 from quantplan.model.loader import load_whole
 from quantplan.runtimes import transformers as stock
@@ -185,14 +187,12 @@ def test_reads_what_compressed_tensors_itself_wrote(tmp_path, preset):
     ours = load_whole(open_quantized(tmp_path)).state_dict()
     torch.testing.assert_close(ours, {k: model.state_dict()[k] for k in ours}, rtol=0, atol=0)
     left_out = ["activations"] if preset in ("W8A8", "FP8_DYNAMIC") else []
-    assert not_simulated(open_quantized(tmp_path)) == left_out
+    assert not_simulated(open_quantized(tmp_path).checkpoint.config) == left_out
 
 
 def test_smollm2_reloads_exactly(tmp_path):
-    try:
-        job = Job.of("HuggingFaceTB/SmolLM2-135M", Scheme(group_size=64))
-    except QuantplanError as error:
-        pytest.skip(f"needs the Hub or its cache: {error}")
+    require_published("HuggingFaceTB/SmolLM2-135M")
+    job = Job.of("HuggingFaceTB/SmolLM2-135M", Scheme(group_size=64))
     codes = {}
     for target in job.targets:
         groups = job.weights.read(target.keys[0]).float().unflatten(1, (-1, 64))

@@ -1,5 +1,6 @@
 """The compressed-tensors format: packed integers, FP8, NVFP4 and MXFP4."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
@@ -154,6 +155,10 @@ def entries(
         raise QuantplanError(
             f"{source} uses {min(unknown, default='sparse storage or run-time transforms')}, which "
             "quantplan cannot read. It reads integer, FP8, NVFP4 and MXFP4 weights."
+        )
+    if config.get("kv_cache_scheme") or any(group.get("input_activations") for group in groups):
+        logging.getLogger(__name__).warning(
+            "%s also quantizes activations or the KV cache; only its weights are applied.", source
         )
     for packed in packed_modules(weights, "weight_scale"):
         key = f"{packed.module}.weight"

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from quantplan.audit.rows import read_rows
 from quantplan.checkpoint.layout import CONFIG
+from quantplan.checkpoint.side_files import without_paths
 from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError, some
 from quantplan.formats import ledger
@@ -103,11 +104,10 @@ def _fresh_folder(out: Path) -> Iterator[Path]:
 
 
 def _model_config(weights: Weights, codes: Path) -> dict[str, Any]:
-    """The source's config with the method's changes, and without its old quantization."""
-    path = codes / CONFIG
-    return _merged(
-        weights.checkpoint.config, json.loads(path.read_bytes()) if path.exists() else {}
-    )
+    """The source's config with the method's changes, less its old quantization and local paths."""
+    path, checkpoint = codes / CONFIG, weights.checkpoint
+    changes = json.loads(path.read_bytes()) if path.exists() else {}
+    return without_paths(_merged(checkpoint.config, changes), checkpoint.side_files())
 
 
 def _merged(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:

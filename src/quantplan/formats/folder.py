@@ -1,8 +1,6 @@
 """The formats that are a transformers folder: safetensors shards and a `quantization_config`."""
 
 import json
-import math
-import shutil
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -15,6 +13,7 @@ from torch import Tensor
 from quantplan.audit.rows import Row
 from quantplan.checkpoint.layout import CONFIG, read_object
 from quantplan.checkpoint.scaled import quantization_config
+from quantplan.checkpoint.side_files import write_side_files
 from quantplan.checkpoint.weights import Entry, Weights, open_weights
 from quantplan.errors import QuantplanError, some
 from quantplan.formats import shards
@@ -88,11 +87,7 @@ class FolderFormat(Format):
         yield item.floats()
 
     def _write_side_files(self, model: Quantized, folder: Path) -> None:
-        checkpoint = model.source.checkpoint
-        for name in checkpoint.side_files():
-            if name not in STALE_FILES:
-                (folder / name).parent.mkdir(exist_ok=True)
-                shutil.copyfile(checkpoint.path(name), folder / name)
+        write_side_files(model.source.checkpoint, folder, skip=(CONFIG, *STALE_FILES))
         quantization = self.packer.config(Contents.of(model.source, model.owners, model.targets))
         producer = f"quantplan:{version('quantplan')}"
         quantization["meta"] = {"quantizer": [producer], "quantplan_method": model.method}
@@ -111,10 +106,7 @@ class FolderFormat(Format):
     def decoded(self, weights: Weights) -> Weights:
         """A view in which each quantized module is one entry."""
         config = declared(weights.checkpoint.folder())
-        floats = (e for e in weights.entries.values() if e.dtype.is_floating_point)
-        wide = (entry for entry in floats if entry.dtype.itemsize > 1)
-        dtype = max(wide, key=lambda entry: math.prod(entry.shape)).dtype
-        weights = weights.with_entries(dict(self.packer.entries(weights, config, dtype)))
+        weights = weights.with_entries(dict(self.packer.entries(weights, config, weights.dtype)))
         matrices = (
             k for k in weights.entries if k.endswith((".weight", ".weight_packed", ".qweight"))
         )

@@ -31,20 +31,6 @@ def open_quantized(
     return weights
 
 
-def not_simulated(weights: Weights) -> list[str]:
-    """What else these files have an engine round. Their scores here leave that loss out."""
-    config = quantization_config(weights.checkpoint.config)
-    groups = (config.get("config_groups") or {}).values()
-    rounded = {
-        "activations": config.get("activation_scheme")
-        or config.get("quant_method") in ("fp8", "fbgemm_fp8", "mxfp8")
-        or config.get("quant_algo") in ("FP8", "NVFP4")
-        or any(g.get("input_activations") or g.get("output_activations") for g in groups),
-        "KV cache": config.get("kv_cache_scheme") or config.get("kv_cache_quant_algo"),
-    }
-    return [what for what, is_rounded in rounded.items() if is_rounded]
-
-
 def recorded_method(config: dict[str, Any]) -> str | None:
     """The method that made a checkpoint, from its `config.json`, if it says."""
     quantization = quantization_config(config)

@@ -65,7 +65,9 @@ def rehearse(
     variant: Variant = ()
     tried = None
     with TemporaryDirectory() as scratch, workers_kept():
-        twin = _Twin.save(Path(scratch), weights, owners, format, definition, trust_remote_code)
+        twin = _Twin.save(
+            Path(scratch), weights, owners, targets, format, definition, trust_remote_code
+        )
         if (runtime := to_try(format_name, loader, python)) is None:
             with twin.exported(targets, ()) as (_, opened):
                 StreamedModel(opened, trust_remote_code=trust_remote_code)
@@ -144,12 +146,16 @@ class _Twin:
         folder: Path,
         real: Weights,
         owners: pa.Table,
+        targets: list[Target],
         format: Format,
         definition: Definition | None,
         trust_remote_code: bool,
     ) -> "_Twin":
         config = load_config(real.checkpoint.folder(), trust_remote_code)
-        model: Any = build_twin(config, trust_remote_code)
+        # A grid's own blocks cannot shrink as free groups do. Any twin fits those of 32.
+        blocks = (s.column_multiple for s in {t.scheme for t in targets} if not s.spec.adjustable)
+        multiple = math.lcm(format.twin_multiple, *(block for block in blocks if 32 % block))
+        model: Any = build_twin(config, trust_remote_code, multiple_of=multiple)
         # Its keys follow the real checkpoint's: in the publisher's form, or in the model's.
         translated = any(r.has_step("renamed", "stacked", "converted") for r in read_rows(owners))
         with redirect_stderr(io.StringIO()):  # its bar would read as the export of the real model
