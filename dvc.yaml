@@ -1,19 +1,37 @@
-# Stages read their settings from params.yaml alone. Code, libraries, definitions, the device and
-# local inputs reach DVC as the stamps that `survey` writes.
+# Only `survey` reads params.yaml. It writes a stamp for each stage, with the settings named under
+# `meta` and that stage's code and libraries, and others for the device, definitions and sources.
+# A stage is shown only the settings and files that it declares here, so its key in the cache is
+# all that it read. `quantplan init .` keeps these stages current, and keeps any that you add.
 stages:
   survey:
     cmd: quantplan stage survey
     always_changed: true
     params:
-      - model.source
-      - model.revision
-      - model.pins
-      - calibration.source
-      - evaluation.source
-      - device
+      - params.yaml:
     outs:
-      - build/stamps
+      - build/stamps/model.json
+      - build/stamps/calibration.json
+      - build/stamps/evaluation.json
+      - build/stamps/definitions.json
+      - build/stamps/packaged_definitions.json
+      - build/stamps/device.json
+      - build/stamps/runtime.json
+      - build/stamps/plan.json
+      - build/stamps/manifest.json
+      - build/stamps/owners.json
+      - build/stamps/validate.json
+      - build/stamps/shared_inputs.json
+      - build/stamps/rehearse.json
+      - build/stamps/tokenize_evaluation.json
+      - build/stamps/tokenize.json
+      - build/stamps/quantize.json
+      - build/stamps/export.json
+      - build/stamps/reload.json
+      - build/stamps/reference.json
+      - build/stamps/evaluate.json
+      - build/stamps/report.json
 
+  # It has no stamp of code, so that an upgrade never moves a branch that was already resolved.
   pin:
     cmd: quantplan stage pin
     deps:
@@ -23,12 +41,15 @@ stages:
 
   plan:
     cmd: quantplan stage plan
-    params:
-      - method
+    meta:
+      settings: [method.name]
     deps:
       - build/stamps/plan.json
       - build/stamps/definitions.json
+      - build/stamps/packaged_definitions.json
       - reports/pin.json
+    outs:
+      - build/definition.json
     metrics:
       - reports/plan.json: {cache: false}
 
@@ -42,11 +63,11 @@ stages:
 
   owners:
     cmd: quantplan stage owners
-    params:
-      - model.trust_remote_code
+    meta:
+      settings: [model.trust_remote_code]
     deps:
       - build/stamps/owners.json
-      - build/stamps/definitions.json
+      - build/definition.json
       - reports/pin.json
       - build/manifest.parquet
     outs:
@@ -54,12 +75,11 @@ stages:
 
   validate:
     cmd: quantplan stage validate
-    params:
-      - scheme
-      - format
+    meta:
+      settings: [scheme, format.name, format.loader]
     deps:
       - build/stamps/validate.json
-      - build/stamps/definitions.json
+      - build/definition.json
       - reports/pin.json
       - reports/plan.json
       - build/manifest.parquet
@@ -71,11 +91,11 @@ stages:
 
   shared_inputs:
     cmd: quantplan stage shared_inputs
-    params:
-      - model.trust_remote_code
+    meta:
+      settings: [model.trust_remote_code]
     deps:
       - build/stamps/shared_inputs.json
-      - build/stamps/definitions.json
+      - build/definition.json
       - reports/pin.json
       - reports/plan.json
     metrics:
@@ -83,12 +103,12 @@ stages:
 
   rehearse:
     cmd: quantplan stage rehearse
-    params:
-      - format
-      - method.rotate
-      - model.trust_remote_code
+    meta:
+      settings: [format.name, format.loader, method.rotate, model.trust_remote_code]
     deps:
       - build/stamps/rehearse.json
+      - build/stamps/runtime.json
+      - build/definition.json
       - reports/pin.json
       - reports/plan.json
       - build/manifest.parquet
@@ -103,12 +123,10 @@ stages:
 
   tokenize_evaluation:
     cmd: quantplan stage tokenize_evaluation
-    params:
-      - evaluation.samples
-      - evaluation.length
-      - evaluation.seed
-      - evaluation.column
-      - model.trust_remote_code
+    meta:
+      settings:
+        [evaluation.samples, evaluation.length, evaluation.seed, evaluation.column,
+         model.trust_remote_code]
     deps:
       - build/stamps/tokenize_evaluation.json
       - build/stamps/evaluation.json
@@ -121,12 +139,10 @@ stages:
 
   tokenize:
     cmd: quantplan stage tokenize
-    params:
-      - calibration.samples
-      - calibration.length
-      - calibration.seed
-      - calibration.column
-      - model.trust_remote_code
+    meta:
+      settings:
+        [calibration.samples, calibration.length, calibration.seed, calibration.column,
+         model.trust_remote_code]
     deps:
       - build/stamps/tokenize.json
       - build/stamps/calibration.json
@@ -140,12 +156,8 @@ stages:
 
   quantize:
     cmd: quantplan stage quantize
-    params:
-      - method
-      - engine.batch_tokens
-      - engine.ranks
-      - engine.nodes
-      - model.trust_remote_code
+    meta:
+      settings: [method, engine.batch_tokens, engine.ranks, engine.nodes, model.trust_remote_code]
     deps:
       - build/stamps/quantize.json
       - build/stamps/device.json
@@ -161,23 +173,17 @@ stages:
 
   export:
     cmd: quantplan stage export
-    params:
-      - method
-      - scheme
-      - format
-      - calibration.samples
-      - calibration.length
-      - calibration.seed
-      - calibration.column
-      - engine.batch_tokens
-      - engine.ranks
-      - engine.nodes
-      - model.trust_remote_code
+    meta:
+      settings: [format.name, method.name, model.trust_remote_code]
     deps:
       - build/stamps/export.json
+      # The provenance is read from the stamps of the stages that made the codes.
+      - build/stamps/validate.json
+      - build/stamps/tokenize.json
       - build/stamps/quantize.json
       - build/stamps/calibration.json
       - build/stamps/device.json
+      - build/definition.json
       - reports/pin.json
       - reports/rehearsal.json
       - build/manifest.parquet
@@ -192,20 +198,23 @@ stages:
 
   reload:
     cmd: quantplan stage reload
-    params:
-      - format.loader
-      - model.trust_remote_code
+    meta:
+      settings: [format.name, format.loader, model.trust_remote_code]
     deps:
       - build/stamps/reload.json
+      - build/stamps/runtime.json
+      - build/definition.json
+      - reports/pin.json
       - reports/plan.json
+      - build/manifest.parquet
       - build/quantized
     metrics:
       - reports/reload.json: {cache: false}
 
   reference:
     cmd: quantplan stage reference
-    params:
-      - model.trust_remote_code
+    meta:
+      settings: [model.trust_remote_code]
     deps:
       - build/stamps/reference.json
       - build/stamps/device.json
@@ -217,11 +226,12 @@ stages:
 
   evaluate:
     cmd: quantplan stage evaluate
-    params:
-      - model.trust_remote_code
+    meta:
+      settings: [model.trust_remote_code]
     deps:
       - build/stamps/evaluate.json
       - build/stamps/device.json
+      - build/definition.json
       - reports/pin.json
       - build/manifest.parquet
       - build/quantized
@@ -237,13 +247,11 @@ stages:
 
   report:
     cmd: quantplan stage report
-    params:
-      - method
-      - scheme
-      - format
-      - evaluation.max_kl
+    meta:
+      settings: [evaluation.max_kl]
     deps:
       - build/stamps/report.json
+      - build/definition.json
       - reports/pin.json
       - reports/plan.json
       - reports/coverage.json

@@ -21,6 +21,7 @@ scheme:
 format:
   name: compressed_tensors
   loader: transformers
+  python: null
 calibration:
   source: generated
   samples: null
@@ -33,7 +34,7 @@ evaluation:
   length: 512
   seed: 0
   column: null
-  max_kl: null
+  max_kl: 1.0
 engine:
   ranks: 1
   nodes: 1

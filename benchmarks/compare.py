@@ -65,7 +65,7 @@ def prepare(options: argparse.Namespace, workspace: Path, bits: int, method: str
     if options.scheme == "int":
         settings |= {"scheme.bits": bits, "scheme.group_size": options.group_size}
     overrides = [f"{key}={value}" for key, value in settings.items()] + options.set
-    measure(["quantplan", "compose", *overrides], workspace)
+    measure(["quantplan", "compose", "--reset", *overrides], workspace)
     measure(["dvc", "repro", "tokenize", "reference"], workspace)
 
 

@@ -8,10 +8,9 @@ from quantplan import paths
 from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
-from quantplan.pipeline.context import pinned_weights
-from quantplan.settings import read_settings
+from quantplan.pipeline.params import workspace_job
 
 checkpoint, out = map(Path, sys.argv[1:])
-source, tokens = pinned_weights(read_settings().model), read_tokens(paths.EVALUATION)
+source, tokens = workspace_job(Path.cwd()).weights, read_tokens(paths.EVALUATION)
 metrics, _ = evaluate(source, open_quantized(checkpoint), paths.REFERENCE, tokens)
 out.write_text(json.dumps(metrics))

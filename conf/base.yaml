@@ -12,6 +12,7 @@ scheme:
   rules: []
 format:
   loader: transformers
+  python: null  # the interpreter of the loader's environment; null: our own
 calibration:
   samples: null  # null: grows with the model
   length: 512
@@ -22,4 +23,4 @@ evaluation:
   length: 512
   seed: 0
   column: null
-  max_kl: null
+  max_kl: 1.0  # null: no limit

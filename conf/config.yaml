@@ -8,6 +8,7 @@ defaults:
   - calibration: generated
   - evaluation: generated
   - _self_
+  - optional setup: workspace  # what `quantplan compose` was told
   - override hydra/job_logging: stdout  # a job's log.txt holds what its stages print
 
 device: auto

@@ -1,12 +1,17 @@
-"""Where a workspace keeps what the stages read and write. dvc.yaml names the same paths."""
+"""Where a job keeps what the stages read and write. dvc.yaml names the same paths."""
 
 from pathlib import Path
 
+PIPELINE = Path("dvc.yaml")
+LOCK = Path("dvc.lock")
+PARAMS = Path("params.yaml")
 DEFINITIONS = Path("definitions")
 SCRATCH = Path(".scratch")
+JOB_MARK = Path(".quantplan-job")
 
 BUILD = Path("build")
 STAMPS = BUILD / "stamps"
+DEFINITION = BUILD / "definition.json"
 MANIFEST = BUILD / "manifest.parquet"
 OWNERS = BUILD / "owners.parquet"
 TARGETS = BUILD / "targets.parquet"
@@ -31,3 +36,7 @@ REHEARSAL = REPORTS / "rehearsal.json"
 RELOAD = REPORTS / "reload.json"
 METRICS = REPORTS / "metrics.json"
 KL_CURVE = REPORTS / "kl.csv"
+
+
+def stamp(name: str) -> Path:
+    return STAMPS / f"{name}.json"

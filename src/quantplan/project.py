@@ -1,4 +1,4 @@
-"""Where the files that ship with quantplan lie: definitions/, conf/, stages/ and dvc.yaml."""
+"""Where the files that ship with quantplan lie: definitions/, conf/ and dvc.yaml."""
 
 from pathlib import Path
 

@@ -1,43 +1,40 @@
 """What a checkpoint records of the run that made it. Nothing here names a place or a time."""
 
-from dataclasses import asdict
 from typing import Any
 
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table
 from quantplan.hashes import hash_path, hash_value, versions
-from quantplan.settings import Settings
+from quantplan.job import Job
 
 
-def provenance(settings: Settings) -> dict[str, Any]:
-    """Evaluation's settings are left out, so that changing them leaves the checkpoint alone."""
-    pin, record = read_json(paths.PIN), read_json(paths.CALIBRATION / "record.json")
-    data, device, solver, writer = (
-        read_json(paths.STAMPS / f"{name}.json")
-        for name in ("calibration", "device", "quantize", "export")
-    )
-    used = any(read_table(paths.MODULES)["tokens"].to_pylist())
-    values = asdict(settings)
+def provenance(job: Job) -> dict[str, Any]:
+    """The settings are those that the stages which made the checkpoint were shown.
+
+    Evaluation's are so left out, and changing them leaves the checkpoint alone.
+    """
+    pin, tokens = job.checkpoint.pin, job.path(paths.CALIBRATION)
+    record, device = read_json(tokens / "record.json"), job.stamp("device")
+    solver, writer = job.stamp("quantize"), job.stamp("export")
+    settings: dict[str, Any] = {
+        "model": {"source": pin["repo"], "revision": pin["commit"]},
+        "calibration": {"source": record["source"]},
+        "device": device["device"],
+    }
+    for stamp in (job.stamp("validate"), job.stamp("tokenize"), solver):
+        for name, value in stamp["settings"].items():
+            group, _, key = name.partition(".")
+            settings.setdefault(group, {}).update({key: value} if key else value)
     return {
         "source": pin,
-        "settings": {
-            "model": {
-                "source": pin["repo"],
-                "revision": pin["commit"],
-                "trust_remote_code": settings.model.trust_remote_code,
-            },
-            **{name: values[name] for name in ("method", "scheme", "format")},
-            "calibration": values["calibration"] | {"source": record["source"]},
-            "engine": {name: values["engine"][name] for name in ("ranks", "nodes", "batch_tokens")},
-            "device": device["device"],
-        },
+        "settings": settings,
         "calibration": record
         | {
-            "file_hash": data.get("hash"),
-            "tokens_hash": hash_path(paths.CALIBRATION),
-            "used": used,
+            "file_hash": job.stamp("calibration").get("hash"),
+            "tokens_hash": hash_path(tokens),
+            "used": any(read_table(job.path(paths.MODULES))["tokens"].to_pylist()),
         },
-        "rehearsal": read_json(paths.REHEARSAL),
+        "rehearsal": read_json(job.path(paths.REHEARSAL)),
         "gpu": device.get("gpu"),
         "versions": versions("quantplan") | solver["libraries"] | writer["libraries"],
         "code_hash": hash_value([solver["code"], writer["code"]]),

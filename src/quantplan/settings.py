@@ -1,29 +1,40 @@
-"""The settings of a run, with their types and ranges. The defaults are in conf/."""
+"""The settings of a run, with their types, ranges and defaults.
+
+A method's own are beside it in methods/, and the scheme's in audit/rules.py. The files in conf/
+repeat the defaults for Hydra, and a test holds them to these.
+"""
 
 from collections.abc import Mapping
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from pydantic.dataclasses import dataclass
-from ruamel.yaml import YAML, YAMLError
 
+from quantplan.audit.rules import SchemeRequest
+from quantplan.data.request import GENERATED, check_source
 from quantplan.errors import QuantplanError
+from quantplan.methods.base import Method
+from quantplan.methods.registry import METHODS
+from quantplan.runtimes.limits import limits
 
-PARAMS = Path("params.yaml")
 CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
+SOURCES = ("model", "calibration", "evaluation")
+DEFAULT_PINS = {"HuggingFaceTB/SmolLM2-135M": "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"}
+DEFAULT_METHOD = "drift"
+# A group that is given as one word: the setting that the word stands for.
+NAMED_BY = {"method": "name", "scheme": "grid", "format": "name"} | dict.fromkeys(SOURCES, "source")
 
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(strict=True, ge=1)]
-Bits = Annotated[int, Field(strict=True, ge=2, le=8)]
-GroupSize = Count | Literal[-1, "auto"]
 
 
 @dataclass(frozen=True, config=CLOSED)
 class Model:
-    source: Text
+    source: Text = next(iter(DEFAULT_PINS))
     revision: Text | None = None
-    pins: dict[str, Text] = Field(default_factory=dict)
+    pins: dict[str, Text] = Field(default_factory=lambda: dict(DEFAULT_PINS))
     trust_remote_code: bool = False
 
     @property
@@ -37,61 +48,42 @@ class Model:
 
 
 @dataclass(frozen=True, config=CLOSED)
-class Rule:
-    match: Text
-    bits: Bits | None = None
-    group_size: GroupSize | None = None
-    skip: bool | None = None
+class Output:
+    """The group `format`."""
 
-
-@dataclass(frozen=True, config=CLOSED)
-class Scheme:
-    grid: Literal["int", "fp8", "nvfp4", "mxfp4"]
-    bits: Bits
-    group_size: GroupSize
-    symmetric: bool
-    signed_scales: bool
-    rules: list[Rule]
-
-
-@dataclass(frozen=True, config=CLOSED)
-class Format:
-    name: Text
-    loader: Text
+    name: Text = "compressed_tensors"
+    loader: Text = "transformers"
+    python: Text | None = None  # the interpreter of the loader's environment; None for our own
 
 
 @dataclass(frozen=True, config=CLOSED)
 class Data:
-    source: Text
-    samples: Count | None
-    length: Annotated[int, Field(strict=True, ge=2)]
-    seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] | None
-    column: Text | None
+    source: Text = GENERATED
+    samples: Count | None = None  # None grows with the model
+    length: Annotated[int, Field(strict=True, ge=2)] = 512
+    seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)] | None = 0
+    column: Text | None = None
 
     def locate(self, start: Path) -> str:
         """`source`, with a file's path made absolute from `start`."""
-        if self.source == "generated" or self.source.startswith("hf://"):
+        if self.source == GENERATED or self.source.startswith("hf://"):
             return self.source
         return str(start / Path(self.source).expanduser())
 
 
 @dataclass(frozen=True, config=CLOSED)
 class Evaluation(Data):
-    samples: Count
-    max_kl: Annotated[float, Field(ge=0)] | None
+    samples: Count = 16
+    max_kl: Annotated[float, Field(ge=0)] | None = 1.0
 
 
 @dataclass(frozen=True, config=CLOSED)
 class Engine:
-    ranks: Count  # on each machine
-    nodes: Count
-    rendezvous: Text | None
-    batch_tokens: Count | None
-    activation_gib: Annotated[float, Field(ge=0)] | None
-
-    @property
-    def processes(self) -> int:
-        return self.ranks * self.nodes
+    ranks: Count = 1  # on each machine
+    nodes: Count = 1
+    rendezvous: Text | None = None
+    batch_tokens: Count | None = None
+    activation_gib: Annotated[float, Field(ge=0)] | None = None
 
     @property
     def budget(self) -> int | None:
@@ -101,63 +93,91 @@ class Engine:
 
 @dataclass(frozen=True, config=CLOSED)
 class Settings:
-    model: Model
-    method: dict[str, Any]  # `name`, then that method's own settings, which it checks itself
-    scheme: Scheme
-    format: Format
-    calibration: Data
-    evaluation: Evaluation
-    engine: Engine
-    device: Literal["auto", "cpu", "cuda"]
+    model: Model = Field(default_factory=Model)
+    method: Any = Field(default_factory=METHODS[DEFAULT_METHOD])  # an instance from METHODS
+    scheme: SchemeRequest = Field(default_factory=SchemeRequest)
+    format: Output = Field(default_factory=Output)
+    calibration: Data = Field(default_factory=Data)
+    evaluation: Evaluation = Field(default_factory=Evaluation)
+    engine: Engine = Field(default_factory=Engine)
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+
+    def values(self) -> dict[str, Any]:
+        """As plain data, which `parse_settings` reads back."""
+        values = asdict(self)
+        values["method"] = {"name": self.method.name} | values["method"]
+        values["scheme"]["rules"] = [
+            {key: value for key, value in rule.items() if value is not None}
+            for rule in values["scheme"]["rules"]
+        ]
+        return values
+
+    def located(self, start: Path, **starts: Path) -> "Settings":
+        """With absolute paths: from `start`, or for a group named in `starts`, from that folder."""
+        groups = {name: getattr(self, name) for name in SOURCES}
+        changes = {
+            name: replace(group, source=group.locate(starts.get(name, start)))
+            for name, group in groups.items()
+        }
+        # Not resolved: an environment's interpreter is a link that must be started as the link.
+        if self.format.python and "/" in self.format.python:
+            python = starts.get("format", start) / Path(self.format.python).expanduser()
+            changes["format"] = replace(self.format, python=str(python))
+        return replace(self, **changes)
+
+    def check(self) -> None:
+        """Refuse what cannot work whatever the model."""
+        limits(self.format.name, self.format.loader)
+        check_source(self.calibration.source)
+        check_source(self.evaluation.source)
 
 
-def parse_settings(values: Any) -> Settings:
-    try:
-        settings = TypeAdapter(Settings).validate_python(values)
-    except ValidationError as error:
-        # A misspelt name also leaves the right one missing, which is the less useful half.
-        fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
-        raise QuantplanError(_describe(fault)) from None
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """A group is a mapping or a name, and whatever is left out takes its default."""
+    groups = {
+        group: {NAMED_BY[group]: value} if group in NAMED_BY and isinstance(value, str) else value
+        for group, value in values.items()
+    }
+    settings = _validated(Settings, groups | {"method": _method(groups.get("method", {}))})
     if settings.engine.nodes > 1 and settings.engine.rendezvous is None:
         raise QuantplanError("engine.nodes needs engine.rendezvous=HOST:PORT, on one of the nodes.")
-    if not isinstance(settings.method.get("name"), str):
-        raise QuantplanError("method.name is missing. Choose a method, as in method=gptq.")
     return settings
 
 
-def _describe(fault: Mapping[str, Any]) -> str:
-    name = ".".join(map(str, fault["loc"]))
-    if not name:
-        return f"{PARAMS} holds no settings. Run `quantplan compose` to write it anew."
+def _method(values: Any) -> Method:
+    if not isinstance(values, Mapping):
+        raise QuantplanError(f"method is {values!r:.80}. Give a name, or a mapping of settings.")
+    own = dict(values)
+    name = own.pop("name", DEFAULT_METHOD)
+    if not isinstance(name, str) or name not in METHODS:
+        raise QuantplanError(f"Unknown method {name!r:.80}; choose from {', '.join(METHODS)}.")
+    known = [field.name for field in fields(METHODS[name])]
+    if unknown := [key for key in own if key not in known]:
+        raise QuantplanError(f"{name} has no setting {unknown[0]!r}; it has {', '.join(known)}.")
+    return _validated(METHODS[name], own, "method")
+
+
+def _validated(kind: Any, values: dict[str, Any], *group: str) -> Any:
+    try:
+        return TypeAdapter(kind).validate_python(values)
+    except ValidationError as error:
+        # A misspelt name also leaves the right one missing, which is the less useful half.
+        fault = min(error.errors(), key=lambda fault: fault["type"] == "missing")
+        raise QuantplanError(_describe(fault, (*group, *fault["loc"]))) from None
+
+
+def _describe(fault: Mapping[str, Any], place: tuple[Any, ...]) -> str:
+    name = ".".join(map(str, place))
+    if isinstance(cause := fault.get("ctx", {}).get("error"), QuantplanError):
+        return str(cause)
     if fault["type"] == "unexpected_keyword_argument":
         # The value is not shown, since it may be a secret.
-        return f"{name} is not a setting. Remove it, or see the files in conf/ for the names."
+        return f"{name} is not a setting. Remove it, or see the manual's Settings for the names."
     if fault["type"] == "missing":
-        return f"{name} is missing. Add it, or run `quantplan compose` to write {PARAMS} anew."
-    if "group_size" in fault["loc"]:
+        return f"{name} is missing. Add it."
+    if fault["type"] == "dataclass_type":
+        return f"{name} is {fault['input']!r:.80}. Give a mapping of its settings."
+    if "group_size" in place:
         name = name.rpartition(".")[0]  # the last part names a branch of the union
         return f"{name} is {fault['input']!r}. Use auto, a positive number, or -1 for per channel."
     return f"{name} is {fault['input']!r:.80}. {fault['msg']}."
-
-
-def read_yaml(path: Path) -> Any:
-    """Parse as DVC does, so that a stage uses exactly the value that DVC records."""
-    try:
-        return YAML(typ="safe").load(path)
-    except YAMLError as error:
-        raise QuantplanError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
-
-
-def read_settings(workspace: Path = Path()) -> Settings:
-    if not (workspace / PARAMS).is_file():
-        raise QuantplanError(f"There is no {PARAMS} here. Run `quantplan compose` to write one.")
-    return parse_settings(read_yaml(workspace / PARAMS))
-
-
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by dotted name."""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        name = f"{prefix}{key}"
-        flat |= flatten(value, f"{name}.") if isinstance(value, dict) else {name: value}
-    return flat

@@ -7,8 +7,8 @@ from quantplan.errors import QuantplanError
 from quantplan.methods.registry import METHODS
 from quantplan.pipeline.compose import compose_settings, params_of, write_params
 from quantplan.pipeline.conf_edits import ignored_edits
-from quantplan.pipeline.workspace import init_workspace
 from quantplan.settings import read_settings
+from quantplan.workspace import init_workspace
 
 
 @pytest.fixture

@@ -1,18 +1,17 @@
 """Real runs of the stages on a tiny model, in this process and without DVC."""
 
-import contextlib
-import runpy
 import shutil
 
 import pytest
-import yaml
 from tiny import tiny_checkpoint
 
-from quantplan.pipeline.compose import compose_settings, params_of, write_params
+from quantplan.graph import stages
+from quantplan.pipeline.compose import compose_settings
+from quantplan.pipeline.params import workspace_job, write_yaml
 from quantplan.project import project_root
-from quantplan.settings import read_settings
+from quantplan.runner import run_stage
 
-STAGES = list(yaml.safe_load((project_root() / "dvc.yaml").read_text())["stages"])
+STAGES = list(stages())
 AWKWARD = "a;b $(id) |`c` <script>alert(1)<x> [bold]$x$ :smile:.txt"
 
 
@@ -44,15 +43,13 @@ def run(inputs, tmp_path_factory):
             )
         ]
         words = [f"model.source={inputs / 'model'}", "method=gptq", "device=cpu", *data, *overrides]
-        write_params(folder, params_of(compose_settings(project_root(), words)))
-        shutil.copy(project_root() / "dvc.yaml", folder)
+        write_yaml(folder / "params.yaml", compose_settings(project_root(), words, True).values())
         if definition:
             (folder / "definitions").mkdir()
             (folder / "definitions" / "mine.yaml").write_text(definition)
-        with contextlib.chdir(folder):
-            for name in STAGES[: STAGES.index(until) + 1]:
-                script = runpy.run_path(str(project_root() / "stages" / f"{name}.py"))
-                script["main"](read_settings())
+        job = workspace_job(folder)
+        for name in STAGES[: STAGES.index(until) + 1]:
+            run_stage(name, lambda: job)
         return folder
 
     return make

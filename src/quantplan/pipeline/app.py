@@ -6,7 +6,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import chdir
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -21,31 +20,31 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf
 
 from quantplan import paths
-from quantplan.audit.rules import SchemeRequest
-from quantplan.data.request import check_source
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.compose import hydra_session, resolve
+from quantplan.pipeline.compose import WITHOUT_SETUP, Setup, hydra_session
 from quantplan.pipeline.jobs import run_job
+from quantplan.pipeline.upgrade import require_current
 from quantplan.review.sweep import Point, write_sweep
-from quantplan.runtimes.limits import limits
-from quantplan.settings import Settings
 
 KILLED = "It was killed, perhaps at a limit on time or memory. Run the sweep again to go on."
 
 
 def run_points(workspace: Path, overrides: Sequence[str], multirun: bool) -> int:
     """Run every point, after checking the settings of all. Returns the number that failed."""
+    require_current(workspace)
     (scratch := workspace / paths.SCRATCH).mkdir(exist_ok=True)
     # Hydra drops every result once one job is lost, so each job leaves its own in a note.
     with hydra_session(workspace), TemporaryDirectory(prefix="notes-", dir=scratch) as notes:
         hydra = GlobalHydra.instance().hydra
         assert hydra is not None
+        setup = Setup.of(workspace, reset=WITHOUT_SETUP in overrides)
+        overrides = setup.overrides(overrides)
         parsed = OverridesParser.create(hydra.config_loader).parse_overrides(list(overrides))
         swept = BasicSweeper.split_arguments(parsed, None)[0] if multirun else [list(overrides)]
         for point in swept:
-            _check(resolve(compose("config", point), point, workspace, Path.cwd()))
+            setup.settings(compose("config", point), point).check()
         launch = hydra.multirun if multirun else hydra.run
-        task = partial(_task, workspace, Path.cwd(), Path(notes))
+        task = partial(_task, setup, Path(notes))
         # Like any path, the jobs' folder starts from the workspace unless it was typed.
         folder = "hydra.sweep.dir" if multirun else "hydra.run.dir"
         typed = any(override.key_or_group == folder for override in parsed)
@@ -64,15 +63,7 @@ def run_points(workspace: Path, overrides: Sequence[str], multirun: bool) -> int
     return sum(error is not None for _, _, error in points)
 
 
-def _check(settings: Settings) -> None:
-    """What the stages would refuse whatever the model, as far as it needs no torch."""
-    SchemeRequest(**asdict(settings.scheme))
-    limits(settings.format.name, settings.format.loader)
-    check_source(settings.calibration.source)
-    check_source(settings.evaluation.source)
-
-
-def _task(workspace: Path, typed_in: Path, notes: Path, config: DictConfig) -> None:
+def _task(setup: Setup, notes: Path, config: DictConfig) -> None:
     hydra: Any = HydraConfig.get()
     folder, overrides = hydra.runtime.output_dir, list(hydra.overrides.task)
     number = OmegaConf.select(hydra, "job.num")  # None outside a sweep
@@ -81,7 +72,7 @@ def _task(workspace: Path, typed_in: Path, notes: Path, config: DictConfig) -> N
     with FileLock(note.with_suffix(".lock")):
         note.write_text(json.dumps([folder, overrides, KILLED]))
         try:
-            run_job(workspace, Path(folder), resolve(config, overrides, workspace, typed_in), label)
+            run_job(setup.workspace, Path(folder), setup.settings(config, overrides), label)
         except Exception as error:
             if not isinstance(error, QuantplanError | OSError):
                 traceback.print_exc()

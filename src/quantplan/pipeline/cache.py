@@ -1,10 +1,9 @@
-"""Taking results out of DVC's cache, and freeing the rest."""
+"""`quantplan clean`: frees what no run refers to in DVC's cache."""
 
 import logging
-import shutil
-import tempfile
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, chdir, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from dvc.exceptions import DvcException
@@ -13,13 +12,14 @@ from dvc_data.hashfile.gc import gc
 
 from quantplan import paths
 from quantplan.errors import QuantplanError, some
-from quantplan.pipeline.stamps import edited_inputs
-from quantplan.review.run import Run
-from quantplan.settings import read_settings
+from quantplan.hashes import hash_value
+
+JOB_LINKS = Path(".dvc/tmp/jobs")
+JOB_FOLDERS = ("outputs", "multirun")
 
 
 @contextmanager
-def _locked(workspace: Path) -> Iterator[Repo]:
+def locked(workspace: Path) -> Iterator[Repo]:
     try:
         with Repo(str(workspace)) as repo, lock_repo(repo):
             yield repo
@@ -27,40 +27,25 @@ def _locked(workspace: Path) -> Iterator[Repo]:
         raise QuantplanError(str(error)) from None
 
 
-def save_checkpoint(workspace: Path, destination: Path) -> None:
-    """Copy, since an edit to a hard link would change the cache as well."""
-    destination = destination.absolute()
-    if destination.exists() and (destination.is_file() or any(destination.iterdir())):
-        raise QuantplanError(f"{destination} already exists. Name a new or empty folder.")
-    with chdir(workspace), _locked(workspace) as repo:
-        status = repo.status("report", with_deps=True)  # all but `verdict`, which is checked below
-        if stale := [name for name, why in status.items() if why != ["always changed"]]:
-            raise QuantplanError(
-                f"{workspace} has no finished checkpoint for its settings ({some(stale)} must "
-                "run). Run `dvc repro` there, or name a job's folder with --from."
-            )
-        if edited := edited_inputs(workspace, read_settings()):
-            raise QuantplanError(
-                f"{some(edited)} changed after the checkpoint was made. Run `dvc repro` in "
-                f"{workspace}, or undo the change."
-            )
-        Run(Path()).require_within_limit()
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=destination.parent) as partial:
-            copy = Path(partial, "checkpoint")
-            shutil.copytree(paths.QUANTIZED, copy, copy_function=shutil.copyfile)  # writable
-            copy.replace(destination)
+def register_job(workspace: Path, job: Path) -> None:
+    """So that cleaning finds it, wherever it lies."""
+    (workspace / JOB_LINKS).mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (workspace / JOB_LINKS / hash_value(str(job.resolve()))).symlink_to(job.resolve())
 
 
 def clean_cache(workspace: Path, elsewhere: Sequence[Path], dry: bool) -> tuple[int, int]:
     """Delete what no job, commit or experiment refers to. Returns the jobs and files counted."""
-    if missing := [str(folder) for folder in elsewhere if not folder.is_dir()]:
+    # A link that leads nowhere may be to a disk that is not mounted.
+    usual = [workspace / name for name in JOB_FOLDERS if os.path.lexists(workspace / name)]
+    if missing := [str(folder) for folder in (*usual, *elsewhere) if not folder.is_dir()]:
         raise QuantplanError(f"There is no folder {some(missing)}. Nothing was deleted.")
-    locks = (lock for folder in (workspace, *elsewhere) for lock in folder.rglob("dvc.lock"))
-    jobs = {lock.parent.resolve() for lock in locks if (lock.parent / ".dvc").is_dir()}
+    jobs = {*_jobs(workspace, follow_links=False)}
+    for folder in (*usual, *elsewhere, workspace / JOB_LINKS):
+        jobs.update(_jobs(folder, follow_links=True))
     jobs.discard(workspace.resolve())
     with ExitStack() as held:
-        repo = held.enter_context(_locked(workspace))
+        repo = held.enter_context(locked(workspace))
         if not Path(repo.cache.local.path).resolve().is_relative_to(workspace.resolve()):
             raise QuantplanError(
                 f"The cache of {workspace} lies outside it, so others may depend on it. "
@@ -72,8 +57,19 @@ def clean_cache(workspace: Path, elsewhere: Sequence[Path], dry: bool) -> tuple[
         history = not repo.scm.no_commits
         found = repo.used_objs(all_commits=history, all_experiments=history, force=True)
         used = set().union(*found.values())
-        for each in (repo, *(held.enter_context(_locked(job)) for job in sorted(jobs))):
+        for each in (repo, *(held.enter_context(locked(job)) for job in sorted(jobs))):
             # Reports live in git, but the run cache restores a stage only with its copy of them.
             used.update(out.hash_info for out in each.index.outs if out.hash_info)
             used.update(*each.used_objs(force=True).values())
         return len(jobs), gc(repo.cache.local, used, dry=dry)
+
+
+def _jobs(top: Path, follow_links: bool) -> Iterator[Path]:
+    seen = set()
+    for name, below, files in os.walk(top, followlinks=follow_links):
+        if (folder := Path(name).resolve()) in seen:
+            below.clear()  # links can form a circle
+            continue
+        seen.add(folder)
+        if paths.LOCK.name in files and ".dvc" in below:
+            yield folder

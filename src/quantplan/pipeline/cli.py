@@ -7,10 +7,11 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from pathlib import Path
 
 from quantplan.errors import QuantplanError
-from quantplan.heap import limit_pools
+from quantplan.heap import limit_pools, reuse_freed_memory
 from quantplan.pipeline import commands
 
 MODEL = "a Hub id or a folder"
@@ -23,6 +24,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Quantize a Hugging Face checkpoint, and account for every tensor in it.",
         epilog="Start with `quantplan init DIR`, then run `dvc repro` in DIR.",
     )
+    parser.add_argument("--version", action="version", version=f"quantplan {version('quantplan')}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Callable[..., int | None], *, opens_model: bool = False) -> Callable:
@@ -34,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub.add_argument
 
     add = command(commands.init)
-    add("folder", metavar="DIR", type=Path, help="made if it does not exist")
+    add("folder", metavar="DIR", type=Path, help="a new folder, or a workspace to update")
 
     add = command(commands.run)
     add("overrides", metavar="OVERRIDE", nargs="*", help=OVERRIDES)
@@ -42,6 +44,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = command(commands.compose)
     add("overrides", metavar="OVERRIDE", nargs="*", help=OVERRIDES)
+    add("--reset", action="store_true", help="forget earlier overrides and edits of params.yaml")
 
     add = command(commands.save)
     add("destination", metavar="DEST", type=Path, help="a new or empty folder")
@@ -111,6 +114,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def entry() -> None:
     """Run `main`, and leave without the seconds that taking torch and transformers apart costs."""
     limit_pools()
+    if sys.argv[1:] == ["stage", "quantize"]:
+        reuse_freed_memory()
     status = main()
     if sys.argv[1] == "run":
         sys.exit(status)  # Hydra's launchers stop their workers while Python shuts down

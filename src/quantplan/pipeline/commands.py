@@ -2,19 +2,17 @@
 
 import gc
 import json
-import runpy
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.workspace import (
+from quantplan.workspace import (
     find_workspace,
-    init_workspace,
     nearest_workspace,
     own_definitions,
 )
-from quantplan.project import project_root
 
 
 @contextmanager
@@ -29,9 +27,10 @@ def _importing() -> Iterator[None]:
 
 
 def init(folder: Path) -> None:
-    """Make a new workspace."""
-    init_workspace(folder)
-    print(f"Made a workspace in {folder}. There, run `dvc repro` or `quantplan run`.")
+    """Make a workspace, or bring one up to this version and keep what you wrote."""
+    from quantplan.pipeline.init import init_workspace
+
+    print(init_workspace(folder))
 
 
 def run(overrides: list[str], multirun: bool) -> int:
@@ -41,17 +40,18 @@ def run(overrides: list[str], multirun: bool) -> int:
     return int(run_points(find_workspace(Path()), overrides, multirun) > 0)
 
 
-def compose(overrides: list[str]) -> None:
-    """Write params.yaml, which `dvc repro` reads, from conf/ and the overrides."""
-    from quantplan.pipeline.compose import compose_settings, params_of, write_params
+def compose(overrides: list[str], reset: bool) -> None:
+    """Add the overrides to this workspace's setup, and print what changed."""
+    from quantplan.pipeline.setup_files import compose_workspace
+    from quantplan.pipeline.upgrade import require_current
 
-    workspace = find_workspace(Path())
-    write_params(workspace, params_of(compose_settings(workspace, overrides), workspace))
+    require_current(workspace := find_workspace(Path()))
+    print(*compose_workspace(workspace, overrides, reset) or ["Nothing changed."], sep="\n")
 
 
 def save(destination: Path, job: Path | None) -> None:
-    """Copy the finished checkpoint out of the cache."""
-    from quantplan.pipeline.cache import save_checkpoint
+    """Copy the finished checkpoint, checked against what was scored."""
+    from quantplan.pipeline.save import save_checkpoint
 
     if job and nearest_workspace(job) != job.resolve():
         raise QuantplanError(f"{job} is not a job's folder. Name one that has a params.yaml.")
@@ -65,11 +65,10 @@ def plan(model: str, revision: str | None, method: str | None, as_json: bool) ->
     from quantplan.plan.registry import load_definitions
 
     registry = load_definitions(own_definitions())
-    methods = [path.stem for path in project_root().glob("conf/method/*.yaml")]
-    if method is not None and method not in methods:
-        raise QuantplanError(
-            f"Unknown method {method!r}; choose from {', '.join(sorted(methods))}."
-        )
+    if method is not None:
+        from quantplan.settings import parse_settings
+
+        parse_settings({"method": method})
     if "/" in model or Path(model).is_dir():
         from quantplan.checkpoint.files import Checkpoint
 
@@ -125,13 +124,13 @@ def clean(elsewhere: list[Path], dry_run: bool) -> None:
 
 
 def stage(name: str) -> None:
-    """Run one stage's script. This is what dvc.yaml calls."""
-    scripts = {path.stem: path for path in sorted((project_root() / "stages").glob("*.py"))}
-    if name not in scripts:
-        raise QuantplanError(f"There is no stage {name!r}; choose from {', '.join(scripts)}.")
-    with _importing():
-        from quantplan.settings import read_settings
+    """Run one stage. This is what dvc.yaml calls."""
+    from quantplan.graph import stages
 
-        settings = read_settings()
-        script = runpy.run_path(str(scripts[name]))
-    script["main"](settings)
+    if name not in stages():
+        raise QuantplanError(f"There is no stage {name!r}; choose from {', '.join(stages())}.")
+    with _importing():
+        from quantplan.pipeline.stage import run_in_workspace
+
+        import_module(f"quantplan.stages.{name}")
+    run_in_workspace(name)

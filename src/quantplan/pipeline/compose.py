@@ -1,10 +1,13 @@
-"""From conf/ and Hydra overrides to settings. Stages never come here: they read params.yaml."""
+"""From a workspace's setup and Hydra overrides to settings.
 
-import os
+The setup is conf/, where `quantplan compose` also keeps what it was told, and over that whatever
+was changed by hand in params.yaml.
+"""
+
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +15,19 @@ from hydra import compose, initialize_config_dir
 from hydra.errors import HydraException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from ruamel.yaml import YAML
 from yaml import YAMLError
 
+from quantplan import paths
+from quantplan.dotted import flatten
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.workspace import nearest_workspace
+from quantplan.pipeline.params import read_settings, read_yaml
 from quantplan.project import project_root
-from quantplan.settings import PARAMS, Settings, parse_settings, read_settings
+from quantplan.settings import SOURCES, Settings, parse_settings
+from quantplan.workspace import nearest_workspace
 
-SOURCES = ("model", "calibration", "evaluation")
+COMPOSED = Path("conf/setup/composed.yaml")
+"""params.yaml as `compose` last wrote it, which tells an edit of that file from one of conf/."""
+WITHOUT_SETUP = "setup=none"
 
 
 @contextmanager
@@ -43,61 +50,93 @@ def hydra_session(workspace: Path) -> Iterator[None]:
         raise QuantplanError(" ".join(text.split())) from None
 
 
-def resolve(
-    config: DictConfig, overrides: Sequence[str], workspace: Path, typed_in: Path
-) -> Settings:
-    """Typed settings with absolute paths.
-
-    A path in `overrides` starts from where it was typed, and one in conf/ from the workspace.
-    """
-    values: Any = OmegaConf.to_container(config, resolve=True, throw_on_missing=True)
-    typed = {override.lstrip("+").partition("=")[0] for override in overrides}
-    if "model.source" in typed and "model.revision" not in typed:
-        values["model"]["revision"] = None  # it was the revision of another model
-    starts = {name: typed_in if f"{name}.source" in typed else workspace for name in SOURCES}
-    return _located(values, starts)
+def plain(config: DictConfig) -> dict[str, Any]:
+    values: Any = OmegaConf.to_container(config, resolve=True)
+    return {name: value for name, value in values.items() if name != "hydra"}
 
 
-def _located(values: Any, starts: dict[str, Path]) -> Settings:
-    settings = parse_settings(values)
-    for name, start in starts.items():
-        values[name]["source"] = getattr(settings, name).locate(start)
-    return parse_settings(values)
+def _keys(overrides: Sequence[str]) -> set[str]:
+    return {override.lstrip("+~").partition("=")[0] for override in overrides}
 
 
-def compose_settings(workspace: Path, overrides: Sequence[str]) -> Settings:
+@dataclass(frozen=True)
+class Setup:
+    """What Hydra cannot see of a workspace's setup."""
+
+    workspace: Path
+    typed_in: Path  # where a path in an override starts
+    first: tuple[str, ...] = ()  # overrides that come before the user's
+    edits: dict[str, Any] = field(default_factory=dict)  # of params.yaml, by dotted name
+    source: str | None = None  # of the model, unless an override names another
+    trusts_all: bool = False  # whether the user's own conf/ runs any model's code
+
+    @classmethod
+    def of(cls, workspace: Path, reset: bool = False) -> "Setup":
+        """Inside `hydra_session`. With `reset`, only the user's own files in conf/ count."""
+        own = plain(compose("config", [WITHOUT_SETUP]))["model"]
+        trusts_all = bool(own.get("trust_remote_code"))
+        if reset:
+            return cls(workspace, Path.cwd(), (WITHOUT_SETUP,), {}, None, trusts_all)
+        conf = flatten(plain(compose("config")))
+        edits = _hand_edits(workspace, conf)
+        first = (f"method={edits['method.name']}",) if "method.name" in edits else ()
+        source = Path((conf | edits)["model.source"])
+        return cls(workspace, Path.cwd(), first, edits, str(workspace / source), trusts_all)
+
+    def overrides(self, typed: Sequence[str]) -> list[str]:
+        return [*(word for word in self.first if not _keys([word]) & _keys(typed)), *typed]
+
+    def values(self, config: DictConfig, overrides: Sequence[str]) -> dict[str, Any]:
+        """What `overrides` composed to, with the edits that they leave standing."""
+        if missing := sorted(OmegaConf.missing_keys(config)):
+            raise QuantplanError(f"conf/ leaves {missing[0]} open. Give it a value.")
+        values, typed = plain(config), _keys([w for w in overrides if w not in self.first])
+        for name, value in self.edits.items():
+            group, _, key = name.partition(".")
+            if not {name, group} & typed:
+                (values.setdefault(group, {}) if key else values)[key or group] = value
+        model = values["model"]
+        if "model.source" in typed and str(self.typed_in / str(model["source"])) != self.source:
+            # They were said of another model.
+            others = {"revision": None, "trust_remote_code": self.trusts_all}
+            kept = {"trust_remote_code"} if "model" in typed else set()
+            model |= {
+                k: v for k, v in others.items() if f"model.{k}" not in typed and k not in kept
+            }
+        return values
+
+    def settings(self, config: DictConfig, overrides: Sequence[str]) -> Settings:
+        """With absolute paths: a typed one from where it was typed, others from the workspace."""
+        places = {f"{group}.source": group for group in SOURCES} | {"format.python": "format"}
+        starts = {places[key]: self.typed_in for key in _keys(overrides) & places.keys()}
+        return parse_settings(self.values(config, overrides)).located(self.workspace, **starts)
+
+
+def _hand_edits(workspace: Path, conf: dict[str, Any]) -> dict[str, Any]:
+    """The values of params.yaml that are neither what `compose` wrote nor what conf/ gives."""
+    if not (workspace / paths.PARAMS).exists():
+        return {}
+    now = flatten(read_settings(workspace).values())
+    written = read_yaml(workspace / COMPOSED) if (workspace / COMPOSED).exists() else {}
+    then = flatten(parse_settings(written).values())
+    edits = {k: v for k, v in now.items() if v != then.get(k, ...) and v != conf.get(k, ...)}
+    own = {name: value for name, value in now.items() if name.startswith("method.")}
+    if "method.name" in edits:
+        return edits | own
+    same_method = now["method.name"] == conf.get("method.name")
+    return {name: value for name, value in edits.items() if same_method or name not in own}
+
+
+def compose_settings(workspace: Path, overrides: Sequence[str], reset: bool = False) -> Settings:
     with hydra_session(workspace):
-        return resolve(compose("config", list(overrides)), overrides, workspace, Path.cwd())
+        setup = Setup.of(workspace, reset or WITHOUT_SETUP in overrides)
+        return setup.settings(compose("config", setup.overrides(overrides)), overrides)
 
 
 def current_settings(overrides: Sequence[str]) -> Settings:
-    """conf/ under the overrides, or params.yaml without any. Outside a workspace, our own."""
-    workspace = nearest_workspace(Path()) or project_root()
+    """The setup under the overrides, or params.yaml without any. Outside a workspace, our own."""
+    if (workspace := nearest_workspace(Path())) is None:
+        return compose_settings(project_root(), overrides, reset=True)
     if overrides:
         return compose_settings(workspace, overrides)
-    return _located(asdict(read_settings(workspace)), dict.fromkeys(SOURCES, workspace))
-
-
-def params_of(settings: Settings, workspace: Path | None = None) -> dict[str, Any]:
-    """Plain values. Paths inside `workspace` become relative, so that git can carry them."""
-    values = asdict(settings)
-    values["scheme"]["rules"] = [
-        {key: value for key, value in rule.items() if value is not None}
-        for rule in values["scheme"]["rules"]
-    ]
-    for section in SOURCES:
-        path = Path(values[section]["source"])
-        if workspace and path.is_relative_to(workspace):
-            values[section]["source"] = os.path.relpath(path, workspace)
-    return values
-
-
-def write_params(folder: Path, values: dict[str, Any]) -> None:
-    yaml = YAML()
-    yaml.representer.add_representer(
-        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
-    )
-    # Written beside and renamed, so that a full disk does not cost the user the old file.
-    draft = folder / f".{PARAMS}.new"
-    yaml.dump(values, draft)
-    draft.replace(folder / PARAMS)
+    return read_settings(workspace).located(workspace)

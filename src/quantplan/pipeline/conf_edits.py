@@ -2,34 +2,32 @@
 
 from pathlib import Path
 
+from quantplan import paths
+from quantplan.dotted import flatten
 from quantplan.errors import QuantplanError, some
-from quantplan.settings import PARAMS, Settings, flatten
+from quantplan.pipeline.params import params_of, read_settings
 
 
-def ignored_edits(workspace: Path, settings: Settings) -> str | None:
+def ignored_edits(workspace: Path) -> str | None:
     """A warning, if conf/ is newer than params.yaml and would give other values."""
-    written = (workspace / PARAMS).stat().st_mtime_ns
-    conf = workspace / "conf"
-    newer = (path for path in conf.rglob("*.yaml") if path.stat().st_mtime_ns > written)
-    # A group's file sets only that group, and one at the top may set anything.
-    edited = tuple("" if path.parent == conf else f"{path.parent.name}." for path in newer)
-    if not edited:
+    written = (workspace / paths.PARAMS).stat().st_mtime_ns
+    if all(path.stat().st_mtime_ns <= written for path in workspace.glob("conf/**/*.yaml")):
         return None
-    from quantplan.pipeline.compose import compose_settings, params_of  # Hydra is slow to load
+    from quantplan.pipeline.compose import compose_settings  # Hydra is slow to load
 
     try:
         composed = flatten(params_of(compose_settings(workspace, []), workspace))
     except QuantplanError as error:
         return f"warning: conf/ was edited, and can no longer be composed: {error}"
-    ours = flatten(params_of(settings, workspace))
+    ours = flatten(params_of(read_settings(workspace).located(workspace), workspace))
     changes = [
         f"{name} is {value} there but {ours.get(name, 'absent')} here"
         for name, value in composed.items()
-        if name.startswith(edited) and (name not in ours or ours[name] != value)
+        if ours.get(name, ...) != value
     ]
     if not changes:
         return None
     return (
-        f"warning: conf/ was edited, but `dvc repro` reads only {PARAMS}: {some(changes, 5)}. "
-        f"Run `quantplan compose [OVERRIDES]` to use the edit, or `touch {PARAMS}` to dismiss it."
+        f"warning: conf/ was edited, but `dvc repro` reads only {paths.PARAMS}: "
+        f"{some(changes, 5)}. Run `quantplan compose` to use the edit."
     )

@@ -1,13 +1,11 @@
 """The commands that open a model outside the pipeline: explain and score."""
 
-from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from quantplan.audit.explain import explain
 from quantplan.audit.owners import find_owners
-from quantplan.audit.rules import SchemeRequest
 from quantplan.checkpoint.weights import Weights, open_weights, require_decodable
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
@@ -17,10 +15,10 @@ from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline.compose import current_settings
-from quantplan.pipeline.workspace import own_definitions
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes.limits import limits
 from quantplan.settings import Model
+from quantplan.workspace import own_definitions
 
 
 def _open(model: str, revision: str | None, settings: Model, overrides: list[str]) -> Weights:
@@ -45,9 +43,9 @@ def explain_key(model: str, revision: str | None, key: str, overrides: list[str]
         weights.manifest,
         find_owners(weights, definition, settings.model.trust_remote_code),
         definition,
-        settings.method["name"],
+        settings.method.name,
         config,
-        SchemeRequest(**asdict(settings.scheme)),
+        settings.scheme,
         limits(settings.format.name, settings.format.loader),
     )
 

@@ -7,8 +7,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import asdict
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from dvc.config import Config
@@ -18,14 +17,14 @@ from quantplan import paths
 from quantplan.devices import Gpu, gpus
 from quantplan.errors import QuantplanError, some
 from quantplan.hashes import hash_value
-from quantplan.pipeline.compose import params_of, write_params
-from quantplan.settings import PARAMS, Settings
+from quantplan.pipeline.cache import register_job
+from quantplan.pipeline.params import write_yaml
+from quantplan.settings import Settings
 
 # The lock file and the pin keep a floating revision where the workspace has it. Other reports
 # stay behind, so that a failed job never shows the workspace's results as its own.
-INHERITED = (Path("dvc.yaml"), Path("dvc.lock"), paths.PIN)
-WRITTEN = (".dvc", PARAMS, *INHERITED, paths.DEFINITIONS, paths.REPORTS, paths.BUILD)
-MARK = Path(".quantplan-job")
+INHERITED = (paths.PIPELINE, paths.LOCK, paths.PIN)
+WRITTEN = (".dvc", paths.PARAMS, *INHERITED, paths.DEFINITIONS, paths.REPORTS, paths.BUILD)
 
 
 def run_job(workspace: Path, job: Path, settings: Settings, label: str = "") -> None:
@@ -33,11 +32,11 @@ def run_job(workspace: Path, job: Path, settings: Settings, label: str = "") -> 
     if workspace.resolve().is_relative_to(job.resolve()):
         raise QuantplanError(f"A job cannot use {job}, which holds the workspace. Name another.")
     taken = [str(name) for name in WRITTEN if (job / name).exists()]
-    if taken and not (job / MARK).exists():
+    if taken and not (job / paths.JOB_MARK).exists():
         raise QuantplanError(f"A job would overwrite {some(taken)} in {job}. Name a new folder.")
     locks = workspace / paths.SCRATCH / "locks"
     locks.mkdir(parents=True, exist_ok=True)
-    values = asdict(settings)
+    values = settings.values()
     model = hash_value(values["model"]["source"])
     codes = hash_value([values[name] for name in ("model", "method", "scheme", "calibration")])
     try:
@@ -45,20 +44,31 @@ def run_job(workspace: Path, job: Path, settings: Settings, label: str = "") -> 
     except Timeout:
         raise QuantplanError(f"Another run is using {job}. Wait, or name another folder.") from None
     # A job with several ranks takes all the GPUs that it can see.
-    visible = gpus() if settings.device != "cpu" and settings.engine.processes == 1 else []
-    with alone, one_gpu(locks, visible) as environment:
+    visible = (
+        gpus()
+        if settings.device != "cpu" and settings.engine.ranks * settings.engine.nodes == 1
+        else []
+    )
+    # The kind of GPU is in the stamps, so all parts of a job take the same kind.
+    alike = [gpu for gpu in visible if gpu.name == visible[0].name]
+    # DVC's run cache knows nothing of work in flight, so jobs with work in common take turns.
+    parts = (
+        (FileLock(locks / model), ["tokenize", "reference"]),
+        (FileLock(locks / codes), ["quantize"]),
+        (nullcontext(), []),
+    )
+    with alone:
         prepare_job(workspace, job, settings)
-        # DVC's run cache knows nothing of work in flight, so jobs with work in common take turns.
-        with FileLock(locks / model):
-            _repro(job, ["tokenize", "reference"], environment, label)
-        with FileLock(locks / codes):
-            _repro(job, [], environment, label)
+        for turn, targets in parts:
+            with turn, one_gpu(locks, alike) as environment:  # no GPU is held while waiting
+                _repro(job, targets, environment, label)
 
 
 def prepare_job(workspace: Path, job: Path, settings: Settings) -> None:
     job.mkdir(parents=True, exist_ok=True)
-    (job / MARK).touch()
+    (job / paths.JOB_MARK).touch()
     (job / ".dvc").mkdir(exist_ok=True)
+    register_job(workspace, job)
     cache = Config(str(workspace / ".dvc"))["cache"]
     with Config.init(str(job / ".dvc")).edit("repo") as config:
         config["core"] = {"no_scm": True, "analytics": False, "check_update": False}
@@ -67,15 +77,13 @@ def prepare_job(workspace: Path, job: Path, settings: Settings) -> None:
     for name in INHERITED:
         with suppress(FileNotFoundError):
             shutil.copyfile(workspace / name, job / name)
+    shutil.rmtree(job / paths.DEFINITIONS, ignore_errors=True)
     if (workspace / paths.DEFINITIONS).is_dir():
-        shutil.rmtree(job / paths.DEFINITIONS, ignore_errors=True)
         shutil.copytree(workspace / paths.DEFINITIONS, job / paths.DEFINITIONS)
     # Shared, so that a new job resumes the layers that an interrupted one finished.
-    # Those become outputs by hard links, which cannot cross file systems.
-    if job.stat().st_dev == (workspace / paths.SCRATCH).stat().st_dev:
-        with suppress(FileExistsError):
-            (job / paths.SCRATCH).symlink_to(workspace / paths.SCRATCH)
-    write_params(job, params_of(settings))
+    with suppress(FileExistsError):
+        (job / paths.SCRATCH).symlink_to(workspace / paths.SCRATCH)
+    write_yaml(job / paths.PARAMS, settings.values())
 
 
 @contextmanager

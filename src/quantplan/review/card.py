@@ -9,8 +9,8 @@ import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from quantplan.artifacts import write_json
+from quantplan.dotted import flatten
 from quantplan.review.markdown import block, code, table
-from quantplan.settings import flatten
 
 PROVENANCE = "provenance.json"
 SOURCE_CARD = "README.source.md"

@@ -12,6 +12,7 @@ from typing import Any
 from quantplan.errors import some
 from quantplan.names import spans
 from quantplan.plan.grammar import EXPERT
+from quantplan.review.lock import staleness
 from quantplan.review.markdown import code, table
 from quantplan.review.run import Run
 
@@ -171,4 +172,10 @@ def diff(a: str, b: str, root: Path) -> tuple[str, bool]:
             if title == "Metrics":
                 parts.append(_on_kl(*runs))
     heading = f"## quantplan: {code(a)} → {code(b)}"
-    return "\n\n".join([heading, *(parts or ["Nothing changed."])]), bool(parts)
+    stale = [
+        f"**The results of {code(name)} are stale:** {code(why)}. Run `dvc repro` there; until "
+        "then, its figures say nothing of its settings."
+        for name, run in zip((a, b), runs, strict=True)
+        if (why := staleness(run))
+    ]
+    return "\n\n".join([heading, *stale, *(parts or ["Nothing changed."])]), bool(parts)

@@ -1,8 +1,10 @@
 """The small files of one run, from a folder or from a git revision."""
 
 import json
+import os
 import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +12,10 @@ from ruamel.yaml import YAML, YAMLError
 
 from quantplan import paths
 from quantplan.artifacts import migrated
+from quantplan.dotted import flatten
 from quantplan.errors import QuantplanError
-from quantplan.settings import PARAMS, flatten
+from quantplan.review.gate import over_limit
+from quantplan.settings import Evaluation
 
 
 @dataclass(frozen=True)
@@ -23,17 +27,17 @@ class Run:
     def find(cls, name: str, workspace: Path) -> "Run":
         """A job or workspace folder, or else a revision of the workspace's repository."""
         folder = workspace if name == "." else Path(name)
-        if (folder / PARAMS).is_file():
+        if (folder / paths.PARAMS).is_file():
             return cls(folder)
         commit = _git(workspace, "rev-parse", "--verify", "--end-of-options", f"{name}^{{commit}}")
         if commit is None:
             raise QuantplanError(
-                f"{name!r} is neither a folder with a {PARAMS} nor a git revision. Give a job "
-                "folder, a workspace, or a branch, tag or commit that has been fetched."
+                f"{name!r} is neither a folder with a {paths.PARAMS} nor a git revision. Give a "
+                "job folder, a workspace, or a branch, tag or commit that has been fetched."
             )
         return cls(workspace, commit.decode().strip())
 
-    def _read(self, name: str) -> bytes | None:
+    def read(self, name: str) -> bytes | None:
         if self.commit:
             return _git(self.folder, "cat-file", "blob", f"{self.commit}:./{name}")
         path = self.folder / name
@@ -46,12 +50,12 @@ class Run:
 
     def _yaml(self, name: str) -> dict[str, Any]:
         try:
-            return dict(YAML(typ="safe").load(self._read(name) or b"{}"))
+            return dict(YAML(typ="safe").load(self.read(name) or b"{}"))
         except (YAMLError, TypeError, ValueError) as error:
             raise self._unreadable(name, error) from None
 
     def params(self) -> dict[str, Any]:
-        return self._yaml(PARAMS.name)
+        return self._yaml(paths.PARAMS.name)
 
     def settings(self) -> dict[str, Any]:
         """The params by dotted name. A local source is cut to its name: hashes tell the rest."""
@@ -63,17 +67,38 @@ class Run:
             if not key.startswith("model.pins")
         }
 
+    def recorded(self) -> dict[str, Any]:
+        """What dvc.lock holds of each stage."""
+        return self._lock.get("stages") or {}
+
+    @cached_property
+    def _lock(self) -> dict[str, Any]:
+        return self._yaml(paths.LOCK.name)
+
+    def output_hash(self, path: Path) -> str | None:
+        outputs = (out for stage in self.recorded().values() for out in stage.get("outs", ()))
+        return next((out.get("md5") for out in outputs if out["path"] == path.as_posix()), None)
+
     def token_hashes(self) -> dict[str, str]:
         """What DVC recorded of the calibration and evaluation tokens."""
-        stages = self._yaml("dvc.lock").get("stages", {}).values()
-        hashes = {out["path"]: out.get("md5") for stage in stages for out in stage.get("outs", ())}
         folders = (paths.CALIBRATION, paths.EVALUATION)
-        return {f.name: hashes[f.as_posix()][:12] for f in folders if hashes.get(f.as_posix())}
+        return {f.name: md5[:12] for f in folders if (md5 := self.output_hash(f))}
+
+    def definitions(self) -> list[tuple[str, bytes]]:
+        """The name and content of each of the workspace's own."""
+        folder = paths.DEFINITIONS
+        if self.commit:
+            listed = _git(self.folder, "ls-tree", "-z", "--name-only", self.commit, f"{folder}/")
+            files = [Path(os.fsdecode(name)) for name in (listed or b"").split(b"\0")]
+        else:
+            files = list((self.folder / folder).glob("*"))
+        names = (file.name for file in files if file.suffix in (".yaml", ".yml"))
+        return [(name, self.read(f"{folder}/{name}") or b"") for name in names]
 
     def report(self, stem: str) -> dict[str, Any]:
         """reports/STEM.json; empty if the run did not get that far."""
         name = f"reports/{stem}.json"
-        if (text := self._read(name)) is None:
+        if (text := self.read(name)) is None:
             return {}
         try:
             data = dict(json.loads(text))
@@ -82,16 +107,8 @@ class Run:
         return migrated(stem, data.pop("format_version", None), data, name)
 
     def over_limit(self) -> bool:
-        limit, metrics = self.settings().get("evaluation.max_kl"), self.report("metrics")
-        return limit is not None and bool(metrics) and metrics["kl"] > float(limit)
-
-    def require_within_limit(self) -> None:
-        if self.over_limit():
-            kl, limit = self.report("metrics")["kl"], self.params()["evaluation"]["max_kl"]
-            raise QuantplanError(
-                f"KL is {kl:.4g}, above evaluation.max_kl={limit}. Use more bits, smaller groups "
-                "or another method, or raise the limit; what has been computed stays cached."
-            )
+        limit = self.settings().get("evaluation.max_kl", Evaluation().max_kl)
+        return over_limit(self.report("metrics"), limit)
 
     def yardstick(self) -> str:
         """KL can be compared between runs only if this is equal: one source, one text."""

@@ -1,18 +1,16 @@
 """A finished run's main figures and cautions, for the terminal and for the report."""
 
-import shlex
 from collections import Counter
-from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
 from rich.table import Table
 
 from quantplan import paths
-from quantplan.artifacts import read_table
+from quantplan.artifacts import read_json, read_table
 from quantplan.audit.estimate import cautions as audit_cautions
+from quantplan.job import Job
 from quantplan.names import size
-from quantplan.review.run import Run
 
 FALLBACKS = {
     "starved": "saw too few tokens for statistics of their own",
@@ -28,8 +26,8 @@ class Figure(NamedTuple):
     detail: str
 
 
-def figures(run: Run) -> list[Figure]:
-    m = run.report("metrics")
+def figures(job: Job) -> list[Figure]:
+    m = read_json(job.path(paths.METRICS))
     return [
         Figure(
             "KL divergence",
@@ -52,26 +50,26 @@ def figures(run: Run) -> list[Figure]:
     ]
 
 
-def loading(run: Run) -> str:
+def loading(job: Job) -> str:
     """What the stock loader did with the exported files."""
-    reload = run.report("reload")
+    reload = read_json(job.path(paths.RELOAD))
     if reload["loaders"]["transformers"] != "passed":
         return f"Not proved to load: {reload['reason']}."
     layers = "" if reload["layers"] == "all" else ", cut to one layer of each layout,"
     return f"The exported files{layers} were {reload['reason']}, and gave the expected logits."
 
 
-def cautions(run: Run) -> list[str]:
-    notes = audit_cautions(run.report("coverage"))
-    if run.report("reload")["loader"] == "vllm":
+def cautions(job: Job) -> list[str]:
+    notes = audit_cautions(read_json(job.path(paths.COVERAGE)))
+    if read_json(job.path(paths.RELOAD))["loader"] == "vllm":
         notes.append("The files follow vLLM's rules, but vLLM itself was not tried.")
-    if run.params()["evaluation"]["source"] == "generated":
+    if read_json(job.path(paths.EVALUATION) / "record.json")["source"] == "generated":
         notes.append(
             "Scored on text that the source model generated, so perplexity cannot be compared "
             "with published figures. Set evaluation.source to use your own."
         )
-    modules = read_table(run.folder / paths.MODULES)
-    if (overlap := run.report("metrics")["overlap"])["flagged"] and any(
+    modules = read_table(job.path(paths.MODULES))
+    if (overlap := read_json(job.path(paths.METRICS))["overlap"])["flagged"] and any(
         modules["tokens"].to_pylist()
     ):
         notes.append(
@@ -89,20 +87,14 @@ def plain_console() -> Console:
     return Console(markup=False, emoji=False, highlight=False)
 
 
-def print_summary(root: Path) -> None:
-    run, console = Run(root), plain_console()
+def print_summary(job: Job) -> None:
+    console = plain_console()
     grid = Table(box=None, show_header=False, pad_edge=False)
     grid.add_column()
     grid.add_column(justify="right", style="bold")
     grid.add_column(style="dim")
-    for figure in figures(run):
+    for figure in figures(job):
         grid.add_row(*figure)
     console.print("", grid, "", sep="\n")
-    lines = [
-        loading(run),
-        *(f"Note: {note}" for note in cautions(run)),
-        f"\nReport:     {root / paths.REPORT}",
-        f"Checkpoint: {root / paths.QUANTIZED} (part of the cache: do not edit it)",
-        f"To copy it: quantplan save --from {shlex.quote(str(root))} DEST",
-    ]
+    lines = [loading(job), *(f"Note: {note}" for note in cautions(job))]
     console.print("\n".join(lines), soft_wrap=True)

@@ -10,6 +10,7 @@ from rich.table import Column, Table
 
 from quantplan.artifacts import write_table
 from quantplan.names import size
+from quantplan.review.lock import out_of_step
 from quantplan.review.run import Run
 from quantplan.review.summary import plain_console
 
@@ -49,7 +50,7 @@ def sweep_rows(points: Sequence[Point]) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"job": folder.name, "label": label, "overrides": overrides}
         row["error"] = error
         # A point that failed only on the limit for KL still has figures worth seeing.
-        if error is None or run.over_limit():
+        if error is None or (run.over_limit() and not out_of_step(run)):
             metrics = run.report("metrics")
             row |= {name: metrics[name] for name in METRICS}
             row["group"] = groups.setdefault(run.yardstick(), len(groups))

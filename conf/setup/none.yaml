@@ -1,0 +1,2 @@
+# @package _global_
+# `setup=none` runs from the other files of conf/ alone, as if nothing had been composed.

@@ -1,0 +1,14 @@
+"""Settings by their dotted names, as Hydra's overrides spell them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by dotted name. `model.pins` is one setting, as its keys are not names."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        nested = isinstance(value, dict) and name != "model.pins"
+        flat |= flatten(value, f"{name}.") if nested else {name: value}
+    return flat

@@ -1,0 +1,63 @@
+"""params.yaml, from which a workspace's job is made."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML, YAMLError
+
+from quantplan import paths
+from quantplan.errors import QuantplanError
+from quantplan.job import Job
+from quantplan.settings import SOURCES, Settings, parse_settings
+
+ANEW = f"Run `quantplan compose --reset` to write {paths.PARAMS} anew."
+
+
+def read_yaml(path: Path) -> Any:
+    """Parse as DVC does, so that a stage uses exactly the value that DVC records."""
+    try:
+        return YAML(typ="safe").load(path)
+    except YAMLError as error:
+        raise QuantplanError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+
+
+def write_yaml(path: Path, values: Any, heading: str = "") -> None:
+    yaml = YAML()
+    yaml.width = 4096
+    yaml.indent(mapping=2, sequence=4, offset=2)
+    yaml.representer.add_representer(
+        type(None), lambda dumper, _: dumper.represent_scalar("tag:yaml.org,2002:null", "null")
+    )
+    # Written beside and renamed, so that a full disk does not cost the user the old file.
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".{path.name}.new")
+    with draft.open("w", encoding="utf-8") as file:
+        file.write(heading)
+        yaml.dump(values, file)
+    draft.replace(path)
+
+
+def read_settings(workspace: Path) -> Settings:
+    """With paths as they are written."""
+    if not (workspace / paths.PARAMS).is_file():
+        raise QuantplanError(f"There is no {paths.PARAMS} here. Run `quantplan compose`.")
+    if not isinstance(values := read_yaml(workspace / paths.PARAMS), dict):
+        raise QuantplanError(f"{paths.PARAMS} holds no settings. {ANEW}")
+    return parse_settings(values)
+
+
+def params_of(settings: Settings, workspace: Path) -> dict[str, Any]:
+    """Plain values. Paths inside `workspace` become relative, so that git can carry them."""
+    values = settings.values()
+    for group, key in (*((name, "source") for name in SOURCES), ("format", "python")):
+        if Path(values[group][key] or "").is_relative_to(workspace):
+            values[group][key] = os.path.relpath(values[group][key], workspace)
+    return values
+
+
+def workspace_job(workspace: Path, home: Path | None = None) -> Job:
+    """`home` is the user's own workspace, while DVC runs an experiment in a copy of it."""
+    home = home or workspace
+    settings = read_settings(workspace).located(home)
+    return Job(settings, workspace, workspace / paths.DEFINITIONS, home / paths.SCRATCH)

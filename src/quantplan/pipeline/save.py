@@ -1,0 +1,85 @@
+"""`quantplan save`: a copy of the very files that were loaded and scored."""
+
+import hashlib
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from dvc_data.hashfile.hash_info import HashInfo
+from dvc_data.hashfile.tree import Tree
+
+from quantplan import paths
+from quantplan.delivery import deliver, room_in
+from quantplan.errors import QuantplanError, some
+from quantplan.job import Job
+from quantplan.pipeline.cache import locked
+from quantplan.pipeline.params import workspace_job
+from quantplan.review.gate import require_within_limit
+from quantplan.review.lock import staleness
+from quantplan.review.run import Run
+from quantplan.settings import SOURCES
+from quantplan.stamps import make_stamp
+
+UNDER_WAY = Path(".dvc/tmp/saving")  # a link to the copy that is being made
+
+
+def save_checkpoint(workspace: Path, destination: Path) -> None:
+    run, job = Run(workspace), workspace_job(workspace)
+    with locked(workspace):
+        drop_partial_copy(workspace)
+        finished = {"reload", "evaluate", "report"} <= run.recorded().keys()
+        if why := staleness(run) if finished else "it has not run to its end":
+            raise QuantplanError(
+                f"{workspace} has no finished checkpoint for its settings: {why}. "
+                "Run `dvc repro` there, or name a job's folder with --from."
+            )
+        if edited := _edited_sources(job):
+            raise QuantplanError(
+                f"{some(edited)} changed after the checkpoint was made. Run `dvc repro` in "
+                f"{workspace}, or undo the change."
+            )
+        require_within_limit(run.report("metrics"), job.settings.evaluation.max_kl)
+        with room_in(destination) as room:
+            (workspace / UNDER_WAY).symlink_to(room / "copy")
+            try:
+                deliver(_verified_copy(run, room / "copy"), room)
+            finally:
+                drop_partial_copy(workspace)
+
+
+def drop_partial_copy(workspace: Path) -> None:
+    """Remove what a save from this workspace left when it was killed, wherever that went."""
+    if (link := workspace / UNDER_WAY).is_symlink():
+        copy = link.readlink()
+        shutil.rmtree(copy, ignore_errors=True)
+        with suppress(OSError):
+            if [path.name for path in copy.parent.iterdir()] == ["lock"]:
+                shutil.rmtree(copy.parent)
+        link.unlink()
+
+
+def _edited_sources(job: Job) -> list[str]:
+    """The user's files that differ from their stamps. A source that is gone does not count."""
+    sources = {name: Path(getattr(job.settings, name).source) for name in SOURCES}
+    present = (n for n, path in sources.items() if path.is_absolute() and path.exists())
+    stamped = (name for name in present if job.path(paths.stamp(name)).exists())
+    return [str(sources[name]) for name in stamped if make_stamp(name, job) != job.stamp(name)]
+
+
+def _verified_copy(run: Run, copy: Path) -> Path:
+    """The copy itself is hashed, as DVC hashed what `reload` and `evaluate` were given."""
+    shutil.rmtree(copy, ignore_errors=True)
+    tree = Tree()
+    if (source := run.folder / paths.QUANTIZED).is_dir():
+        shutil.copytree(source, copy, copy_function=shutil.copyfile)
+    for path in (path for path in copy.rglob("*") if path.is_file()):
+        with path.open("rb") as file:
+            md5 = HashInfo("md5", hashlib.file_digest(file, "md5").hexdigest())
+        tree.add(path.relative_to(copy).parts, None, md5)
+    tree.digest()
+    if tree.hash_info.value != run.output_hash(paths.QUANTIZED):
+        raise QuantplanError(
+            f"{source} is not the checkpoint that was scored. Run `dvc repro` in {run.folder}, "
+            "which restores it."
+        )
+    return copy

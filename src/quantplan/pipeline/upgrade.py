@@ -1,0 +1,142 @@
+"""Bringing a workspace up to the installed version, with all that its user wrote kept."""
+
+import hashlib
+import shutil
+from pathlib import Path
+from typing import Any
+
+import yaml
+from ruamel.yaml import YAML
+
+from quantplan import paths
+from quantplan.errors import QuantplanError
+from quantplan.graph import declarations
+from quantplan.pipeline.params import write_yaml
+from quantplan.project import project_root
+
+COPIES = "reflink,copy"
+USERS_OWN = ("frozen", "desc")  # fields of a stage that say nothing of what it reads
+
+
+def _stages(workspace: Path) -> dict[str, Any]:
+    try:
+        return dict(yaml.safe_load((workspace / paths.PIPELINE).read_bytes())["stages"])
+    except (OSError, yaml.YAMLError, TypeError, KeyError, ValueError):
+        return {}
+
+
+def is_ours(folder: Path) -> bool:
+    """Whether the folder's dvc.yaml is quantplan's, of any version."""
+    stages = (stage for stage in _stages(folder).values() if isinstance(stage, dict))
+    return any(str(stage.get("cmd")).startswith("quantplan stage ") for stage in stages)
+
+
+def _is_current(workspace: Path) -> bool:
+    found = _stages(workspace)
+    return all(
+        {key: value for key, value in (found.get(name) or {}).items() if key not in USERS_OWN}
+        == ours
+        for name, ours in declarations().items()
+    )
+
+
+def require_current(workspace: Path) -> None:
+    """Under another version's dvc.yaml, a stage could read what DVC does not track."""
+    if not _is_current(workspace):
+        raise QuantplanError(
+            f"{paths.PIPELINE} is not that of this quantplan. Run `quantplan init .` in "
+            f"{workspace}; it keeps your settings, conf files and definitions."
+        )
+
+
+def packaged_conf() -> list[Path]:
+    """Relative paths. A clone's own setup is no part of a new workspace."""
+    files = (path.relative_to(project_root()) for path in project_root().glob("conf/**/*.yaml"))
+    return sorted(path for path in files if path.stem not in ("setup", "workspace", "composed"))
+
+
+def upgrade_pipeline(workspace: Path) -> bool:
+    """Replace our stages, and keep the user's. Returns whether anything changed."""
+    if _is_current(workspace):
+        return False
+    new, old = (YAML().load(root / paths.PIPELINE) for root in (project_root(), workspace))
+    for name, stage in old.pop("stages").items():
+        if not str(stage.get("cmd")).startswith("quantplan stage "):
+            new["stages"][name] = stage
+        elif name in new["stages"]:
+            new["stages"][name].update({key: stage[key] for key in USERS_OWN if key in stage})
+    new.update(old)
+    write_yaml(workspace / paths.PIPELINE, new)
+    return True
+
+
+def upgrade_conf(workspace: Path) -> list[Path]:
+    """Add the files and the settings that are new. No value that is there changes."""
+    changed = []
+    for name in packaged_conf():
+        if not (workspace / name).exists():
+            (workspace / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(project_root() / name, workspace / name)
+            changed.append(name)
+        # A model's or a scheme's file gets its other settings from base.yaml.
+        elif name.parent.name in ("conf", "method"):
+            new, own = (YAML().load(root / name) for root in (project_root(), workspace))
+            if isinstance(own, dict) and _add_missing(own, new):
+                write_yaml(workspace / name, own)
+                changed.append(name)
+    return changed
+
+
+def _add_missing(own: dict[str, Any], new: dict[str, Any]) -> bool:
+    added = False
+    for key, value in new.items():
+        if key not in own:
+            own[key], added = value, True
+        elif key == "defaults":
+            added |= _add_defaults(own[key], value)
+        elif isinstance(value, dict) and isinstance(own[key], dict):
+            added |= _add_missing(own[key], value)
+    return added
+
+
+def _add_defaults(own: list[Any], new: list[Any]) -> bool:
+    """Hydra's list is ordered, so each new entry goes before the one that follows it in ours."""
+
+    def group(entry: Any) -> str:
+        return next(iter(entry)) if isinstance(entry, dict) else entry
+
+    length = len(own)
+    overrides = (i for i, entry in enumerate(own) if group(entry).startswith("override "))
+    place = next(overrides, length)  # Hydra wants these last
+    for entry in reversed([entry for entry in new if not group(entry).startswith("override ")]):
+        groups = list(map(group, own))
+        if group(entry) in groups:
+            place = groups.index(group(entry))
+        else:
+            own.insert(place, entry)
+    return len(own) > length
+
+
+def upgrade_cache(workspace: Path) -> bool:
+    """Stop DVC from linking outputs to its cache, and part the files that it has linked."""
+    from dvc.config import Config  # slow to load, and stages come here only for the check
+
+    config = Config(str(workspace / ".dvc"))
+    cache = config["cache"]
+    if not {"hardlink", "symlink"} & set(cache.get("type") or ()):
+        return False
+    objects = Path(cache.get("dir") or workspace / ".dvc" / "cache", "files", "md5")
+    for path in [path for path in objects.glob("??/*") if path.stat().st_nlink > 1]:
+        with path.open("rb") as file:
+            md5 = hashlib.file_digest(file, "md5").hexdigest()
+        if md5 == path.parent.name + path.name.removesuffix(".dir"):
+            shutil.copy(path, copy := path.with_name(f"{path.name}.tmp"))
+            copy.replace(path)
+        else:  # an edit reached it, and its stage has to run again
+            path.unlink()
+    with config.edit("repo") as own:
+        own["cache"]["type"] = COPIES
+    if (workspace / ".dvc" / "config.local").exists():
+        with config.edit("local") as own:
+            own["cache"].pop("type", None)
+    return True

@@ -1,0 +1,78 @@
+"""Runs a stage so that it leaves a result only if its stamps still stand for what it read."""
+
+import shutil
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from quantplan import paths
+from quantplan.checkpoint.digests import signature
+from quantplan.dotted import flatten
+from quantplan.errors import QuantplanError, some
+from quantplan.graph import Stage, stages
+from quantplan.hashes import files_in
+from quantplan.job import Job
+from quantplan.stamps import FACTS, definition_files, make_stamp
+
+ROLES = ("calibration", "evaluation")
+
+
+def run_stage(name: str, look: Callable[[], Job]) -> None:
+    """`look` gives the job as it stands, which may be another by the time that the stage ends."""
+    stage, job = stages()[name], look()
+    if changed := outdated(stage.stamps, job):
+        raise QuantplanError(
+            f"{name} cannot run: {some(changed)} changed after the run began. Start it again, "
+            "from its first stage: in a workspace, with `dvc repro`."
+        )
+    before = _signatures(stage, job)
+    _remove(stage, job)
+    try:
+        import_module(f"quantplan.stages.{name}").run(job.for_stage(stage))
+        after = _signatures(stage, job)
+        changed = outdated(stage.stamps, look())
+        changed += [path.name for path in before | after if before.get(path) != after.get(path)]
+        if changed:
+            raise QuantplanError(
+                f"{some(dict.fromkeys(changed))} changed while {name} ran, so nothing of it was "
+                "recorded. Run again."
+            )
+    except BaseException:
+        _remove(stage, job)
+        raise
+
+
+def outdated(stamps: list[str], job: Job) -> list[str]:
+    """What is no longer as these stamps say. A stage reads the device from its stamp."""
+    changed = []
+    for name in (name for name in stamps if name != "device"):
+        if not job.path(paths.stamp(name)).exists():
+            raise QuantplanError("The run has no stamps yet. Start it with `dvc repro`.")
+        then, now = job.stamp(name), make_stamp(name, job)
+        if then == now:
+            continue
+        if name in FACTS:
+            changed.append(f"the {name.replace('_', ' ')}")
+            continue
+        old, new = flatten(then["settings"]), flatten(now["settings"])
+        changed += [k for k in old | new if old.get(k) != new.get(k)] or ["quantplan's code"]
+    return list(dict.fromkeys(changed))
+
+
+def _signatures(stage: Stage, job: Job) -> dict[Path, tuple[int, ...]]:
+    """They also show an edit that was undone. The pin does the same for the model's files."""
+    watched = [job.path(name) for name in stage.inputs]
+    watched += [Path(job.data_source(role)) for role in ROLES if role in stage.stamps]
+    if "definitions" in stage.stamps:
+        watched += definition_files(job.definitions)
+    local = (path for path in watched if path.is_absolute())
+    return {file: signature(file) for path in local for file in files_in(path)}
+
+
+def _remove(stage: Stage, job: Job) -> None:
+    """Outputs are made anew, never written into: an old one may be a link to some other file."""
+    for path in map(job.path, stage.outputs):
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

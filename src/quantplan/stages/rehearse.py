@@ -1,0 +1,26 @@
+"""Export a tiny twin and give it to the stock loader: the last check before the heavy work."""
+
+from quantplan import paths
+from quantplan.artifacts import read_table, write_json
+from quantplan.job import Job
+from quantplan.runtimes.rehearse import rehearse
+from quantplan.stages.plan import plan_of
+from quantplan.targets import targets_from
+from quantplan.transforms.rotated import RotatedModel
+
+
+def run(job: Job) -> None:
+    settings = job.settings
+    trust = settings.model.trust_remote_code
+    if settings.method.rotate:  # it refuses a model that it cannot keep exact
+        RotatedModel(job.weights, plan_of(job), trust_remote_code=trust)
+    report = rehearse(
+        job.weights,
+        read_table(job.path(paths.OWNERS)),
+        targets_from(read_table(job.path(paths.TARGETS))),
+        settings.format.name,
+        settings.format.loader,
+        trust,
+    )
+    write_json(job.path(paths.REHEARSAL), report)
+    write_json(job.path(paths.CLEARED), {})

@@ -1,0 +1,13 @@
+"""The views for people: the plan as text, and one page on the whole run."""
+
+from quantplan import paths
+from quantplan.job import Job
+from quantplan.plan.describe import describe_plan
+from quantplan.review.report import write_report
+from quantplan.stages.plan import definition_of, tree_method
+
+
+def run(job: Job) -> None:
+    plan = definition_of(job).effective(tree_method(job))
+    job.path(paths.PLAN_TEXT).write_text(describe_plan(plan, color=False) + "\n", "utf-8")
+    write_report(job)

@@ -1,0 +1,16 @@
+"""Cut or generate the calibration windows."""
+
+from quantplan import paths
+from quantplan.artifacts import read_table
+from quantplan.data.request import Request, default_samples
+from quantplan.data.tokens import write_tokens
+from quantplan.job import Job
+
+
+def run(job: Job) -> None:
+    data, trust = job.settings.calibration, job.settings.model.trust_remote_code
+    samples = data.samples or default_samples(read_table(job.path(paths.OWNERS)), data.length)
+    request = Request(job.data_source("calibration"), samples, data.length, data.seed, data.column)
+    write_tokens(
+        job.weights, request, "calibration", job.path(paths.CALIBRATION), job.device, trust
+    )

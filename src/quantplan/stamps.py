@@ -1,0 +1,78 @@
+"""Small files that stand for all that a stage reads besides other stages' outputs.
+
+A stage's own stamp holds its settings, code and libraries. The others hold one fact each about
+the world outside the job. Each is the same in a checkout and in an installed wheel, wherever
+either lies.
+"""
+
+from collections.abc import Callable
+from functools import partial, reduce
+from operator import getitem
+from pathlib import Path
+from typing import Any
+
+from quantplan.checkpoint.digests import digest
+from quantplan.checkpoint.pin import pin
+from quantplan.data.request import check_source
+from quantplan.devices import choose_device
+from quantplan.graph import stages
+from quantplan.hashes import versions
+from quantplan.job import Job
+from quantplan.project import project_root
+from quantplan.reach import code_stamp
+
+Stamp = dict[str, Any]
+
+
+def make_stamp(name: str, job: Job) -> Stamp:
+    """The stamp as it would be written now."""
+    if name in FACTS:
+        return FACTS[name](job)
+    return {"settings": stage_settings(name, job)} | code_stamp(f"quantplan.stages.{name}")
+
+
+def stage_settings(name: str, job: Job) -> dict[str, Any]:
+    values = job.given.values()
+    return {key: reduce(getitem, key.split("."), values) for key in stages()[name].settings}
+
+
+def definition_files(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*.yaml"), *folder.glob("*.yml")])
+
+
+def _definitions(job: Job) -> Stamp:
+    """The user's own files, apart from the packaged ones so that a review can check them."""
+    return {"own": {path.name: digest(path) for path in definition_files(job.definitions)}}
+
+
+def _packaged(job: Job) -> Stamp:
+    return {path.name: digest(path) for path in definition_files(project_root() / "definitions")}
+
+
+def _model(job: Job) -> Stamp:
+    """What decides when to pin again: a folder's content, or the words that name a Hub commit."""
+    source, revision = job.given.model.source, job.given.model.wanted_revision
+    if Path(source).is_absolute():
+        return pin(source, revision)
+    return {"source": source, "revision": revision}
+
+
+def _data(role: str, job: Job) -> Stamp:
+    """A file's name and content, but not its place."""
+    path = check_source(source := job.data_source(role))
+    return {"source": path.name, "hash": digest(path)} if path else {"source": source}
+
+
+def _runtime(job: Job) -> Stamp:
+    return versions("transformers", "compressed-tensors", "gptqmodel", "optimum", "accelerate")
+
+
+FACTS: dict[str, Callable[[Job], Stamp]] = {
+    "model": _model,
+    "calibration": partial(_data, "calibration"),
+    "evaluation": partial(_data, "evaluation"),
+    "definitions": _definitions,
+    "packaged_definitions": _packaged,
+    "device": lambda job: choose_device(job.given.device),
+    "runtime": _runtime,
+}
