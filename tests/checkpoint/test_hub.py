@@ -12,7 +12,7 @@ from tiny import save, tiny_model
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.checkpoint.hub import Snapshot, Unreachable
 from quantplan.checkpoint.manifest import read_manifest
-from quantplan.checkpoint.pin import omissions, pin
+from quantplan.checkpoint.pin import describe, omissions, pin
 from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.errors import QuantplanError
 
@@ -179,6 +179,7 @@ def test_masked_hashes_ask_for_a_login_even_with_every_file_cached(hub, commit):
     hub.gated.add(REPO)
     with pytest.raises(QuantplanError, match=r"is gated.*hf auth login"):
         pin(REPO)
+    assert open_weights(REPO).read(EMBEDDING).any()  # loading needs no hash
     pinned["files"][FIRST]["hash"] = "sha256:" + "*" * 64  # as an earlier release pinned it
     with pytest.raises(QuantplanError, match=r"is gated.*hf auth login.*pin it again"):
         read_all(pinned)
@@ -202,6 +203,20 @@ def test_an_outage_never_shortens_a_pin(hub, folder, monkeypatch, listed, absent
     break_hub(hub, monkeypatch, "offline")
     assert pin(REPO)["cached_files_only"]
     assert doubt in omissions(REPO)[-1]
+
+
+def test_pinning_silently_keeps_the_proof_that_the_cache_is_complete(
+    hub, commit, monkeypatch, caplog, capfd
+):
+    for name in describe(REPO)["files"]:
+        hf_hub_download(REPO, name)
+    capfd.readouterr()
+    monkeypatch.setattr(logging.getLogger("huggingface_hub"), "propagate", True)
+    pinned = pin(REPO)
+    assert (caplog.text, *capfd.readouterr()) == ("", "", "")
+    break_hub(hub, monkeypatch, "offline")
+    assert pin(REPO) == pinned
+    assert omissions(REPO) == [f"The Hub is out of reach; using the cached {REPO}."]
 
 
 def test_a_real_model_is_skipped_only_when_it_is_not_served(hub, folder):

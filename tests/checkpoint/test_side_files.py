@@ -126,8 +126,10 @@ def test_a_leftover_adapter_is_left_out_whole(folder):
 def test_named_folders_travel_with_their_weights_which_are_no_shards(folder, tmp_path):
     manifest, before = read_manifest(Checkpoint.open(folder)), carried(folder, tmp_path / "before")
     extend(folder / "config.json", codec={"codec_path": "./parts/codec"})
+    own = {"path": "", "type": "custom_st.Transformer"}
     named = {
-        "modules.json": [{"path": ""}, *({"path": p} for p in ("1_Pooling", "2_Dense", "3_None"))],
+        "custom_st.py": "",
+        "modules.json": [own, *({"path": p} for p in ("1_Pooling", "2_Dense", "3_None"))],
         "config_sentence_transformers.json": {},
         "1_Pooling/config.json": {"pooling_mode_lasttoken": True},
         "2_Dense/config.json": {},

@@ -25,6 +25,11 @@ class NotServed(QuantplanError):
     """The Hub has no such repository, or none for this user."""
 
 
+class _NoBar(utils.tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
 @dataclass(frozen=True)
 class Snapshot:
     """A repository at one commit."""
@@ -42,6 +47,18 @@ class Snapshot:
         if (path := self.cached(name)) is None:
             raise FileNotFoundError(errno.ENOENT, "Not in the cache", name)
         return path
+
+    def remember(self, name: str) -> None:
+        """Have the cache keep the commit's listing, as it does when `name` is fetched so."""
+        # A read-only cache only costs the proof that it is complete.
+        with suppress(QuantplanError), _explained(self.repo, self.repo):
+            hf.snapshot_download(
+                self.repo,
+                revision=self.commit,
+                repo_type=self.kind,
+                allow_patterns=[name],
+                tqdm_class=_NoBar,
+            )
 
     def remembered(self) -> list[str] | None:
         """The names of all of the commit's files, if the cache has its listing."""
@@ -91,15 +108,7 @@ def resolve(repo: str, revision: str | None, kind: str = "model") -> tuple[Snaps
                 for file in tree
                 if isinstance(file, RepoFile)
             }
-        if any(is_masked(file["hash"]) for file in listing.values()):
-            raise gated(repo)
-        snapshot = Snapshot(repo, commit, kind)
-        if kind == "model" and snapshot.remembered() is None:
-            # This fetches no file. It stores the listing, by which a later run without the Hub
-            # can tell whether the cache is complete.
-            with suppress(QuantplanError), _explained(repo, repo):
-                hf.snapshot_download(repo, revision=commit, repo_type=kind, allow_patterns=[])
-        return snapshot, listing
+        return Snapshot(repo, commit, kind), listing
     except Unreachable as unreachable:
         try:
             folder = Path(

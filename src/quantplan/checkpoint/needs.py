@@ -132,8 +132,11 @@ def _follow(tree: Tree, name: str) -> Iterable[str]:
         return _in_folder(tree, name)
     named: Iterable[str] = ()
     if base == MODULES:
-        named = re.findall(r'"path"\s*:\s*"([^"]+)"', tree.fetch(name).read_text("latin-1"))
-        named = [f"{path}/" for path in named]
+        modules = tree.fetch(name).read_text("utf-8", "replace")
+        named = [
+            *(f"{path}/" for path in re.findall(r'"path"\s*:\s*"([^"]+)"', modules)),
+            *(f"{code}.py" for code in re.findall(r'"type"\s*:\s*"(\w+)\.\w+"', modules)),
+        ]
     elif base == CARD:
         card = tree.fetch(name).read_text("utf-8", "replace")
         named = re.findall(r"^license_link: *['\"]?([^'\"\r\n]+)", card, re.M)

@@ -34,6 +34,10 @@ class _Selection:
 def pin(source: str | Path, revision: str | None = None) -> dict[str, Any]:
     """The content of reports/pin.json. A folder's pin does not say where the folder is."""
     chosen = _select(source, revision)
+    if any(hub.is_masked(file["hash"]) for file in chosen.files.values()):
+        raise hub.gated(str(source))
+    if chosen.snapshot and not chosen.snapshot.offline:
+        chosen.snapshot.remember(layout.CONFIG)  # for a later run without the Hub
     doubt = _doubt(chosen)
     if doubt and not hf.is_offline_mode():
         raise hub.Unreachable(
