@@ -57,6 +57,7 @@ class Format(ABC):
     """A way to store a quantized model. What may go into it is stated by each runtime."""
 
     name: str  # the value of the setting `format`
+    reader = "quantplan's own reader"  # as reports name what `open` reads with
     twin_multiple = 1  # what a twin's widths must divide by, besides its grids' blocks
 
     @abstractmethod

@@ -38,6 +38,8 @@ class Observation:
     log_probs: "Array"  # float32 [B, L, V]
     samples: Mapping[str, "Array"] | None = None  # of each tensor, by runtime name
     probes: Mapping[str, "Array"] = field(default_factory=dict)  # of modules that stay packed
+    reported: "Array | None" = None  # bool [B, L, V], if it gives only some log-probabilities
+    tolerance: float | None = None  # for those, in place of the runtime's
 
 
 class Runtime(ABC):
@@ -63,6 +65,13 @@ class Runtime(ABC):
         absent = [name for name, found in self.versions(format, python).items() if found is None]
         verb = "are" if absent[1:] else "is"
         return f"{' and '.join(absent)} {verb} not installed" if absent else None
+
+    def check_tokenizer(self, source: Path, export: Path | None) -> str | None:
+        """For a runtime that tokenizes by itself, a sentence on its ids beside those of `source`.
+
+        It raises `QuantplanError` if they are wrong. Without `export`, only a vocabulary is made.
+        """
+        return None
 
     def dtype(self, format: str) -> str | None:
         """The float type in which it is compared with our reading; None for the checkpoint's."""

@@ -34,6 +34,7 @@ class Finding:
 
     fault: str | None = None
     measured: dict[str, Any] = field(default_factory=dict)
+    tokenizer: str | None = None  # what `Runtime.check_tokenizer` said
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,24 @@ class Comparison:
                 expected, measured = observe.log_probs(ours.model, tokens), _tensors(theirs, ours)
             else:
                 expected, measured = _streamed_log_probs(ours, tokens), {}
-            found = torch.tensor(theirs.log_probs)
-            return Finding(None, measured | _outputs(found, expected, self.runtime.tolerance))
+            found, tolerance = torch.tensor(theirs.log_probs), self.runtime.tolerance
+            if theirs.reported is not None and found.shape == expected.shape:
+                absent = ~torch.tensor(theirs.reported)
+                found, expected = (t.masked_fill(absent, -torch.inf) for t in (found, expected))
+            return Finding(
+                None, measured | _outputs(found, expected, theirs.tolerance or tolerance)
+            )
         except LoadFailure as failure:
             # Reports are committed and published, so they name no folder of this machine.
             text = str(failure).replace(str(folder.absolute()), folder.name)
             return Finding(FOLDERS.sub("", text)[:240])
+
+
+def read_alone(weights: Weights, trust_remote_code: bool) -> None:
+    """Where no runtime can run: stop on a tensor that is missing, misshapen or not finite."""
+    StreamedModel(weights, trust_remote_code=trust_remote_code)
+    for key in weights.entries:
+        weights.read(key)
 
 
 def _streamed_log_probs(ours: StreamedModel, tokens: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ import numpy as np
 
 from quantplan.errors import TransientError
 from quantplan.project import project_root
+from quantplan.runtimes.base import LoadFailure
 
 ENGINE = project_root() / ".engines" / "llama.cpp" / "bin"  # where `make engines` puts it
 # The CPU and full precision, so that what differs from our reading is the file's doing.
@@ -30,10 +31,6 @@ PLAIN = (
 )
 # The server is killed once our end of its input closes, which also happens if we are killed.
 TETHER = ("sh", "-c", 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@"', "sh")
-
-
-class Failure(Exception):
-    """llama.cpp refused a file or stopped on it. The message says what it did."""
 
 
 def program(name: str) -> Path | None:
@@ -80,7 +77,7 @@ def log_probs(file: Path, tokens: np.ndarray, top: int | None = None) -> np.ndar
             reply = server.post("/completion", prompt=prompt, n_probs=top or size, **options)
             for entry in reply["completion_probabilities"][0]["top_logprobs"]:
                 if entry["logprob"] is None:
-                    raise Failure("computes NaN")
+                    raise LoadFailure("computes NaN")
                 if entry["logprob"] > -80:
                     result[row, end, entry["id"]] = entry["logprob"]
     return result
@@ -105,7 +102,7 @@ class Server:
     @staticmethod
     def _answer(response: httpx.Response) -> Any:
         if not response.is_success:
-            raise Failure(f"answers {response.text[:200]}")
+            raise LoadFailure(f"answers {response.text[:200]}")
         return json.loads(response.content.decode(errors="replace"))
 
 
@@ -160,4 +157,4 @@ def _stopped(status: int, log: str, file: Path) -> Exception:
     lines = log.replace(str(file), file.name).splitlines()
     cause = next((line for line in lines if re.search(r"error|GGML_ASSERT|what\(\)| E ", line)), "")
     cause = re.sub(r"^[\d.]+ E |\S*/(?=[\w.-]+:\d+: )", "", cause.strip())  # a time, a build folder
-    return Failure(f"stops with status {status}" + (f" ({cause[:200]})" if cause else ""))
+    return LoadFailure(f"stops with status {status}" + (f" ({cause[:200]})" if cause else ""))

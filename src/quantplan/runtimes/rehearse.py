@@ -27,11 +27,10 @@ from quantplan.formats.registry import format_named
 from quantplan.grids.codes import random_codes
 from quantplan.grids.store import write_codes
 from quantplan.model.cut import repeated_layers
-from quantplan.model.loader import StreamedModel
 from quantplan.model.shell import load_config
 from quantplan.model.twin import build_twin
 from quantplan.plan.definition import Definition
-from quantplan.runtimes.compare import Comparison, Finding
+from quantplan.runtimes.compare import Comparison, Finding, read_alone
 from quantplan.runtimes.environment import workers_kept
 from quantplan.runtimes.limits import family, skip_rule
 from quantplan.runtimes.registry import runtime_for, runtimes_of, to_try
@@ -70,7 +69,7 @@ def rehearse(
         )
         if (runtime := to_try(format_name, loader, python)) is None:
             with twin.exported(targets, ()) as (_, opened):
-                StreamedModel(opened, trust_remote_code=trust_remote_code)
+                read_alone(opened, trust_remote_code)
         else:
             comparison = Comparison(runtime, format_name, python, trust_remote_code)
             if runtime is named:
@@ -79,7 +78,8 @@ def rehearse(
                 finding = twin.load(comparison, targets, ())
             if finding.fault and runtime is named:
                 raise QuantplanError(_refusal(twin, comparison, targets, finding, refusals))
-            tried = comparison, finding
+            tokenizer = runtime.check_tokenizer(weights.checkpoint.folder(), None)
+            tried = comparison, replace(finding, tokenizer=tokenizer)
     usage = format.usage({target.scheme for target in targets})
     fields = {"layout": list(variant), "usage": usage}
     return report(named, format_name, python, tried, refusals) | fields

@@ -1,6 +1,7 @@
 """Proof that the exported files load: no missing key, and the logits that we compute."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,8 @@ from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
 from quantplan.formats.registry import format_of
 from quantplan.model.cut import repeated_layers
-from quantplan.model.loader import StreamedModel
 from quantplan.plan.definition import Definition
-from quantplan.runtimes.compare import Comparison
+from quantplan.runtimes.compare import Comparison, read_alone
 from quantplan.runtimes.registry import runtime_for, runtimes_of, to_try
 from quantplan.runtimes.report import report
 
@@ -33,8 +33,7 @@ def reload(
         raise QuantplanError(f"{folder} is not a quantized checkpoint. Export one first.")
     named, weights = runtime_for(format.name, loader), format.open(folder, source, definition)
     if (runtime := to_try(format.name, loader, python)) is None:
-        # This stops on a missing tensor or a wrong shape.
-        StreamedModel(weights, trust_remote_code=trust_remote_code)
+        read_alone(weights, trust_remote_code)
         return report(named, format.name, python, None, {}) | {"layers": []}
 
     comparison = Comparison(runtime, format.name, python, trust_remote_code)
@@ -54,5 +53,8 @@ def reload(
             f"On the exported files, {named.name} {finding.fault}. Do not load them with it. "
             f"{remedy}."
         )
+    if source:
+        tokenizer = runtime.check_tokenizer(source.checkpoint.folder(), folder)
+        finding = replace(finding, tokenizer=tokenizer)
     loaded = [layer for layer in layers if layer not in bypassed] if bypassed else "all"
     return report(named, format.name, python, (comparison, finding), {}) | {"layers": loaded}

@@ -3,11 +3,10 @@
 from collections.abc import Mapping
 from typing import Any
 
+from quantplan.formats.registry import format_named
 from quantplan.runtimes.base import Runtime
 from quantplan.runtimes.compare import Comparison, Finding
 from quantplan.runtimes.registry import runtimes_of
-
-OWN_READER = "quantplan's own reader found every tensor that the model needs"
 
 
 def report(
@@ -21,7 +20,8 @@ def report(
 
     `refusals` holds, by runtime, what its rules do not take.
     """
-    loaders, details = {}, {"quantplan": OWN_READER}
+    read = f"{format_named(format).reader} found every tensor that the model needs"
+    loaders, details = {}, {"quantplan": read}
     for runtime in runtimes_of(format):
         name = runtime.name
         if name in refusals:
@@ -37,6 +37,8 @@ def report(
         did = finding.fault or "loaded the files and gave the expected logits"
         loaders[name] = "failed" if finding.fault else "passed"
         details[name] = f"{name} {did} (with {used})"
+        if finding.tokenizer:
+            details[name] += f". {finding.tokenizer}"
         facts = {"checked_by": name, "versions": versions} | finding.measured
     reason = details[named.name]
     if facts["checked_by"] != named.name:

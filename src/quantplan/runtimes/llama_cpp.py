@@ -1,0 +1,62 @@
+"""llama.cpp: what it accepts, and its reading of a GGUF file."""
+
+from pathlib import Path
+
+import numpy as np
+
+from quantplan.errors import QuantplanError
+from quantplan.grids.spec import GGUF_TYPES
+from quantplan.runtimes import llama_cpp_programs as programs
+from quantplan.runtimes.base import LoadFailure, Observation, Runtime, Trial
+from quantplan.runtimes.limits import GridLimits, Limits
+from quantplan.targets import Scheme
+
+# Each tensor has a type of its own, the embedding and the head too. One tensor holds a projection
+# of all the experts of a layer.
+LIMITS = Limits(
+    {name: GridLimits((Scheme.of(name).bits,), None, asymmetric=True) for name in GGUF_TYPES},
+    whole_experts="projection",
+)
+ACCEPTS = {"gguf": LIMITS}
+LIKELIEST = 256  # tokens fetched at each position: all of a twin's, and few of a real model's
+# llama.cpp rounds activations to 8 bits. That moves the likeliest logits of SmolLM2-135M by 7% of
+# their spread; the wrong order of rows in the queries and keys moves them by 57%.
+LIKELIEST_TOLERANCE = 0.25
+
+
+class LlamaCpp(Runtime):
+    name = "llama_cpp"
+    accepts = ACCEPTS
+
+    def versions(self, format: str, python: str | None) -> dict[str, str | None]:
+        return {"llama.cpp": programs.version()}
+
+    def run(self, trial: Trial) -> Observation:
+        [file] = trial.folder.glob("*.gguf")
+        log_probs = programs.log_probs(file, trial.tokens, LIKELIEST)
+        whole = log_probs.shape[-1] <= LIKELIEST
+        tolerance = None if whole else LIKELIEST_TOLERANCE
+        return Observation(log_probs, reported=~np.isnan(log_probs), tolerance=tolerance)
+
+    def check_tokenizer(self, source: Path, export: Path | None) -> str:
+        from quantplan.runtimes.llama_cpp_tokenizer import differences, differences_ahead
+
+        if not (source / "tokenizer.json").is_file():
+            return "Its token ids were not compared, as the model has no tokenizer.json"
+        try:
+            if export is None:
+                found = differences_ahead(source)
+            else:
+                found = differences(next(export.glob("*.gguf")), source)
+        except LoadFailure as failure:
+            raise QuantplanError(
+                f"On this model's vocabulary, llama.cpp {failure}. Try a newer llama.cpp, or "
+                "choose another format."
+            ) from None
+        if "prose" in found:
+            raise QuantplanError(
+                "llama.cpp splits plain English into other tokens than this model's tokenizer.json "
+                "does. Try another release of llama.cpp, or choose another format."
+            )
+        apart = f", except on {', '.join(found)}" if found else ""
+        return f"Its token ids are those of tokenizer.json on the texts tried{apart}"
