@@ -21,7 +21,7 @@ from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
-from quantplan.engine.solver import Solver
+from quantplan.engine.dispatch import Dispatcher
 from quantplan.methods.registry import make_method
 from quantplan.model.loader import StreamedModel
 from quantplan.plan.registry import load_definitions
@@ -74,7 +74,7 @@ def run(folder, method, tokens, device):
             ("read", StreamedModel, "read"),
             ("read", StreamedModel, "read_experts"),
             ("sums", type(method.statistics(torch.empty(1, 1, 1))), "add"),
-            ("solve", Solver, "solve"),
+            ("solve", Dispatcher, "solve"),
         ):
             stack.enter_context(patch.object(owner, name, timed(phase, getattr(owner, name))))
         job = (weights, targets, plan, plan.shared_input_plan(config).groups, method, tokens)

@@ -18,8 +18,8 @@ from quantplan.engine.quantize import quantize
 from quantplan.errors import QuantplanError
 from quantplan.formats.export import export
 from quantplan.formats.read import open_quantized
-from quantplan.grids.codes import CodeStore
-from quantplan.methods.registry import METHODS, make_method
+from quantplan.grids.store import CodeStore
+from quantplan.methods.registry import METHODS
 from quantplan.model import experts, linears
 from quantplan.model.loader import StreamedModel, load_whole
 from quantplan.model.shell import auto_class
@@ -138,7 +138,7 @@ def check_round_trip(subject, method_name, shared=()):
     work, trust = subject.folder / method_name, subject.trust
     targets, _ = subject.validate(method_name)
     job, layout = (subject.weights, subject.owners, targets), subject.layout
-    method = make_method(method_name, **QUICK.get(method_name, {}))
+    method = METHODS[method_name](**QUICK.get(method_name, {}))
     plan, codes, out = subject.definition.effective(method_name), work / "codes", work / "out"
     records = quantize(
         *(subject.weights, targets, plan, shared, method, tiny_tokens(8), codes),
@@ -150,7 +150,7 @@ def check_round_trip(subject, method_name, shared=()):
     ledger = export(*job, codes, out, "compressed_tensors", **options).to_pylist()
     # A changed tensor that transformers converts on loading is stored under its runtime name.
     added = {row["key"] for row in ledger if row["reason"] == "added by the method"}
-    assert added <= subject.model.state_dict().keys() and (method.prepares or not added)
+    assert added <= subject.model.state_dict().keys() and (method.build().prepare or not added)
     fates = {row["key"]: row["fate"] for row in ledger if row["key"] not in added}
     assert fates.keys() == set(subject.weights.manifest["key"].to_pylist())
     assert {fates[key] for target in targets for key in target.keys} == {"quantized"}
@@ -161,7 +161,7 @@ def check_round_trip(subject, method_name, shared=()):
     # The median, since a token near a tie may go to another expert.
     ours, plain = ((x - source).norm(dim=-1).nanmedian() for x in (logits, rounded))
     assert 0 < ours < 4 * plain, "further from the source than plain rounding is"
-    if not method.prepares:
+    if not method.build().prepare:
         store = CodeStore(codes)
         decoded = _with(subject.model, targets, lambda name, _: store.codes(name).dequantize())
         _assert_same(logits, run(decoded, tokens))

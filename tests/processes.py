@@ -8,6 +8,7 @@ import socket
 from quantizing import Job
 
 from quantplan.engine import journal
+from quantplan.engine.ranks import joined_ranks
 
 
 def exit_codes(*calls):
@@ -40,7 +41,7 @@ def killed_after_two_layers(folder, method, work):
 
 
 def two_ranks(function, *arguments):
-    """Exit codes of two gloo ranks on loopback, each of which calls the function."""
+    """Exit codes of two gloo ranks on loopback, each of which calls the function with `ranks=`."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     return exit_codes(*((_rank, index, port, function, *arguments) for index in (0, 1)))
@@ -49,5 +50,6 @@ def two_ranks(function, *arguments):
 def _rank(index, port, function, *arguments):
     os.environ.update(RANK=str(index), LOCAL_RANK=str(index), WORLD_SIZE="2")
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-    os.environ.update(TORCHELASTIC_RUN_ID="test", GLOO_SOCKET_IFNAME="lo")
-    function(*arguments)
+    os.environ.update(GLOO_SOCKET_IFNAME="lo")
+    with joined_ranks("cpu") as ranks:
+        function(*arguments, ranks=ranks)

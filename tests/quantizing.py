@@ -1,7 +1,9 @@
 """The library's steps from a checkpoint folder to codes, without DVC."""
 
+from dataclasses import replace
+
 import torch
-from tiny import tiny_model, tiny_tokens
+from tiny import tiny_checkpoint, tiny_model, tiny_tokens
 
 from quantplan.audit.owners import map_owners
 from quantplan.audit.rules import SchemeRequest
@@ -9,10 +11,11 @@ from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
 from quantplan.formats.export import export
-from quantplan.grids.codes import CodeStore
-from quantplan.methods.registry import make_method
+from quantplan.grids.store import CodeStore
+from quantplan.methods.registry import METHODS
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes.limits import limits
+from quantplan.targets import Scheme
 
 
 class Job:
@@ -20,7 +23,7 @@ class Job:
         self, folder, method="gptq", loader="vllm", format_name="compressed_tensors", **scheme
     ):
         self.format_name = format_name
-        self.method = make_method(method) if isinstance(method, str) else method
+        self.method = METHODS[method]() if isinstance(method, str) else method
         self.weights = open_weights(folder)
         config = self.weights.checkpoint.config
         definition = load_definitions().for_config(config)
@@ -55,6 +58,20 @@ class Job:
             self.weights, self.owners, self.targets, *stored, method=self.method.name, quiet=True
         )
         return work / "quantized"
+
+
+def wide_checkpoint(folder):
+    """One layer, whose attention output and experts' down projections fit the widest block."""
+    sizes = {"head_dim": 64, "moe_intermediate_size": 256, "num_experts": 2}
+    return tiny_checkpoint(folder, "qwen3_moe", num_hidden_layers=1, **sizes)
+
+
+def on_grid(folder, grid, method):
+    """A job for those matrices of a `wide_checkpoint`, on any grid of any format."""
+    job = Job(folder, method)
+    wide = [target for target in job.targets if target.columns == 256]
+    job.targets = [replace(target, scheme=Scheme.of(grid)) for target in wide]
+    return job
 
 
 def file_bytes(folder):

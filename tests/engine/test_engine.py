@@ -1,4 +1,4 @@
-from dataclasses import dataclass, field
+import inspect
 
 import pytest
 import torch
@@ -7,35 +7,47 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
 from quantplan.audit.residuals import Residual, find_residuals
 from quantplan.errors import QuantplanError
-from quantplan.grids.codes import CodeStore
+from quantplan.grids.store import CodeStore
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import Gptq
+from quantplan.methods.steps import Steps
+from quantplan.methods.tuned import Tuned
+from quantplan.solvers.base import Solver
 from quantplan.stream import routed
 
 
-def spying(base):
-    """The real method, which also notes every batch of inputs that it is given."""
+class Spy(Solver):
+    """A method's real solver, which also notes every batch of inputs that it is given."""
 
-    @dataclass(frozen=True)
-    class Spy(base):
-        calls: list = field(default_factory=list)
+    def __init__(self, method):
+        self.name, self.rotate, self.calls = method.name, False, []
+        self._solver = method.build().solver
 
-        def statistics(self, weight):
-            statistics, added = super().statistics(weight), []
-            add = statistics.add
-            statistics.add = lambda *args: (added.append(args), add(*args))
-            self.calls.append((weight.clone(), added))
-            return statistics
+    needs = property(lambda self: self._solver.needs)
 
-        def given(self, matrix, position):
-            """Argument `position` of every `add` for the stack that starts with `matrix`."""
-            for weight, added in self.calls:
-                for index, stacked in enumerate(weight):
-                    if torch.equal(stacked[: len(matrix)], matrix):
-                        return torch.cat([args[position] for args in added if args[0] == index])
-            raise LookupError("the matrix was never solved")
+    def build(self):
+        return Steps(solver=self)
 
-    return Spy()
+    def solve(self, *problem):
+        return self._solver.solve(*problem)
+
+    def statistics(self, weight):
+        statistics, added = self._solver.statistics(weight), []
+        add, signature = statistics.add, inspect.signature(statistics.add)
+        statistics.add = lambda *args: (added.append(signature.bind(*args).arguments), add(*args))
+        self.calls.append((weight.clone(), added))
+        return statistics
+
+    def batches(self, matrix, name):
+        """The argument `name` of every `add` for the stack that starts with `matrix`."""
+        for weight, added in self.calls:
+            for index, stacked in enumerate(weight):
+                if torch.equal(stacked[: len(matrix)], matrix):
+                    return [args[name] for args in added if args["index"] == index]
+        raise LookupError("the matrix was never solved")
+
+    def given(self, matrix, name):
+        return torch.cat(self.batches(matrix, name))
 
 
 def inputs_by_module(model, tokens):
@@ -48,38 +60,43 @@ def inputs_by_module(model, tokens):
 
 
 def test_each_module_is_solved_on_the_inputs_of_the_finished_model(tmp_path):
-    source, tokens, method = tiny_model("mistral"), tiny_tokens(8), spying(Gptq)
+    source, tokens, method = tiny_model("mistral"), tiny_tokens(8), Spy(Gptq())
     records = Job(save(source, tmp_path / "model"), method, bits=3).run(tmp_path, tokens)
     seen = inputs_by_module(install(tiny_model("mistral"), dequantized(tmp_path / "codes")), tokens)
     assert len(method.calls) == 2 * 4
     for name in (n for n in records if not n.endswith(("k_proj", "v_proj", "up_proj"))):
-        given = method.given(source.get_submodule(name).weight, 1)
+        given = method.given(source.get_submodule(name).weight, "x")
         torch.testing.assert_close(given, seen[name][0].flatten(0, 1))
     assert {record["tokens"] for record in records.values()} == {tokens.numel()}
 
 
 def test_drift_is_given_the_original_inputs_and_the_residual_gap(tmp_path):
-    source, tokens, method = tiny_model(), tiny_tokens(8), spying(Drift)
+    source, tokens, method = tiny_model(), tiny_tokens(8), Spy(Drift())
     Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens)
     ours = inputs_by_module(install(tiny_model(), dequantized(tmp_path / "codes")), tokens)
     theirs = inputs_by_module(source, tokens)
     down, norm = "model.layers.1.mlp.down_proj", "model.layers.1.post_attention_layernorm"
     weight = source.get_submodule(down).weight
-    torch.testing.assert_close(method.given(weight, 2), theirs[down][0].flatten(0, 1))
+    torch.testing.assert_close(method.given(weight, "original"), theirs[down][0].flatten(0, 1))
     gap = (theirs[norm][0] - ours[norm][0]).flatten(0, 1)
-    torch.testing.assert_close(method.given(weight, 3), gap)
+    errors = method.batches(weight, "residual")
+    torch.testing.assert_close(torch.cat([error.gap for error in errors]), gap)
 
 
 def test_tokens_are_discounted_against_the_median_of_all_batches(tmp_path):
-    source, tokens, method = tiny_model(), tiny_tokens(8), spying(Drift)
+    source, tokens, method = tiny_model(), tiny_tokens(8), Spy(Drift())
     source.model.embed_tokens.weight.data *= 0.1  # so that many tokens outgrow the incoming stream
     Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens, batch_tokens=32)
-    weight = source.model.layers[0].self_attn.o_proj.weight
+    weight = source.model.layers[0].self_attn.o_proj.weight.data
     stream = source.model.embed_tokens(tokens).flatten(0, 1).norm(dim=1)
-    added = method.given(weight, 1).square() @ weight.square().sum(0)
-    expected = (16 * stream.median() / (stream**2 + added).sqrt()).clamp(max=1)
-    assert 0.05 < (expected < 1).float().mean() < 0.95
-    torch.testing.assert_close(method.given(weight, 5), expected)
+    x = method.given(weight, "x")
+    added = x.square() @ weight.square().sum(0)
+    factors = (16 * stream.median() / (stream**2 + added).sqrt()).clamp(max=1)
+    assert 0.05 < (factors < 1).float().mean() < 0.95
+    statistics = Drift().build().solver.statistics(weight[None])
+    for batch, error in zip(*(method.batches(weight, n) for n in ("x", "residual")), strict=True):
+        statistics.add(0, batch, batch, error)
+    torch.testing.assert_close(statistics.moment()[0], (x.T * factors**2) @ x / len(x))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +132,7 @@ def test_only_outputs_added_to_the_stream_get_a_residual(model_type, overrides, 
 
 def test_experts_are_solved_on_their_routed_tokens(tmp_path, monkeypatch):
     monkeypatch.setitem(routed.CHUNK_BYTES, "cpu", 3 * 4 * (64**2 + 128**2 + 3 * 64 * 128))
-    source, tokens, method = tiny_model("mixtral"), tiny_tokens(8), spying(Gptq)
+    source, tokens, method = tiny_model("mixtral"), tiny_tokens(8), Spy(Gptq())
     records = Job(save(source, tmp_path / "model"), method).run(tmp_path, tokens)
     finished = install(tiny_model("mixtral"), dequantized(tmp_path / "codes"))
     name = "model.layers.1.mlp.experts"
@@ -125,10 +142,10 @@ def test_experts_are_solved_on_their_routed_tokens(tmp_path, monkeypatch):
     for expert in range(8):
         x = hidden[(index == expert).any(1)]
         gate, up = (x @ quantized.gate_up_proj[expert].T).chunk(2, 1)
-        torch.testing.assert_close(method.given(original.gate_up_proj[expert], 1), x)
+        torch.testing.assert_close(method.given(original.gate_up_proj[expert], "x"), x)
         down = original.down_proj[expert]
-        torch.testing.assert_close(method.given(down, 1), torch.nn.functional.silu(gate) * up)
-        torch.testing.assert_close(method.given(down, 4), gates[index == expert])
+        torch.testing.assert_close(method.given(down, "x"), torch.nn.functional.silu(gate) * up)
+        torch.testing.assert_close(method.given(down, "weights"), gates[index == expert])
         assert records[f"{name}.{expert}.down_proj"]["tokens"] == len(x)
 
 
@@ -160,7 +177,10 @@ def test_nvfp4_has_one_global_scale_for_what_a_server_fuses(tmp_path):
     store = CodeStore(tmp_path / "codes")
 
     def scales(parent, *names):
-        return {store.codes(f"model.layers.0.{parent}.{n}_proj").global_scale.item() for n in names}
+        return {
+            store.codes(f"model.layers.0.{parent}.{n}_proj").parts["global_scale"].item()
+            for n in names
+        }
 
     assert (
         len(scales("self_attn", "q", "k", "v")) == len(scales("mlp.experts.3", "gate", "up")) == 1
@@ -178,12 +198,12 @@ def test_statistics_do_not_depend_on_batch_size_or_row_order(tmp_path):
 
 
 def test_an_untied_head_is_calibrated_on_the_final_hidden_states(tmp_path):
-    source, method = tiny_model(tie_word_embeddings=False), spying(Gptq)
+    source, method = tiny_model(tie_word_embeddings=False), Spy(Gptq())
     rules = [{"match": "lm_head", "bits": 8}]
     Job(save(source, tmp_path / "model"), method, rules=rules).run(tmp_path)
     finished = install(tiny_model(tie_word_embeddings=False), dequantized(tmp_path / "codes"))
     hidden = inputs_by_module(finished, tiny_tokens(8))["lm_head"][0]
-    torch.testing.assert_close(method.given(source.lm_head.weight, 1), hidden.flatten(0, 1))
+    torch.testing.assert_close(method.given(source.lm_head.weight, "x"), hidden.flatten(0, 1))
     assert 0 < (finished.lm_head.weight - source.lm_head.weight).abs().max() < 0.01
 
 
@@ -198,3 +218,18 @@ def test_non_finite_activations_stop_the_run_and_name_the_module(tmp_path):
 def test_many_failed_solves_fail_the_run(tmp_path):
     with pytest.raises(QuantplanError, match="of 14 modules could not be solved as asked"):
         Job(tiny_checkpoint(tmp_path / "model"), Gptq(damping=0)).run(tmp_path, tiny_tokens(1, 8))
+
+
+def test_scales_that_could_not_be_trained_are_recorded_as_such(tmp_path):
+    job = Job(tiny_checkpoint(tmp_path / "model", num_hidden_layers=1), Tuned(steps=1))
+    for windows, fallback in ((1, "untrained"), (2, None)):
+        records = job.run(tmp_path / str(windows), tiny_tokens(windows, 128))
+        assert {record["fallback"] for record in records.values()} == {fallback}
+
+
+def test_a_module_without_a_fisher_matrix_is_recorded_as_such(tmp_path):
+    model = tiny_model(num_hidden_layers=1)
+    model.model.layers[0].mlp.down_proj.weight.data.zero_()  # no gradient reaches gate and up
+    records = Job(save(model, tmp_path / "model"), Tuned(steps=0)).run(tmp_path, tiny_tokens(2))
+    unweighted = {r["path"] for r in records.values() if r["fallback"] == "unweighted"}
+    assert unweighted == {"mlp.gate_proj", "mlp.up_proj"}

@@ -1,4 +1,5 @@
 import errno
+import os
 import signal
 
 import pytest
@@ -8,16 +9,16 @@ from quantizing import Job, file_bytes
 from tiny import tiny_checkpoint
 
 from quantplan.engine import journal
-from quantplan.engine.solver import Solver
+from quantplan.engine.dispatch import Dispatcher
 from quantplan.errors import QuantplanError
-from quantplan.grids.codes import CodeStore
-from quantplan.methods.registry import METHODS, make_method
+from quantplan.grids.store import CodeStore
+from quantplan.methods.registry import METHODS
 
 
 def watch_solves(monkeypatch, action):
-    solve = Solver.solve
+    solve = Dispatcher.solve
     monkeypatch.setattr(
-        Solver,
+        Dispatcher,
         "solve",
         lambda self, stack, *rest: (action(stack[0][0]), solve(self, stack, *rest))[1],
     )
@@ -78,6 +79,16 @@ def test_deleted_outputs_come_back_without_solving(tmp_path, monkeypatch):
     assert_resumes(job, tmp_path, monkeypatch, set())
 
 
+def test_an_edit_to_the_outputs_does_not_reach_the_journal(tmp_path, monkeypatch):
+    job = Job(tiny_checkpoint(tmp_path / "model"))
+    job.run(tmp_path / "stopped")
+    for path in (tmp_path / "stopped/codes").iterdir():
+        with path.open("r+b") as file:
+            file.seek(-100, os.SEEK_END)
+            file.write(bytes(100))
+    assert_resumes(job, tmp_path, monkeypatch, set())
+
+
 def test_two_runs_cannot_share_a_scratch_folder(tmp_path):
     job = Job(tiny_checkpoint(tmp_path / "model"))
     with FileLock(tmp_path / "scratch/lock"), pytest.raises(QuantplanError, match="Another run"):
@@ -92,7 +103,7 @@ def test_changed_experts_that_stay_floats_keep_their_keys_and_resume(tmp_path, m
 
     folder = tiny_checkpoint(tmp_path / "model", "qwen2_moe", mlp_only_layers=[])
     rules = [{"match": "*.mlp.experts.*", "skip": True}]
-    job = Job(folder, make_method("awq", rotate=rotate), rules=rules)
+    job = Job(folder, METHODS["awq"](rotate=rotate), rules=rules)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         watch_solves(patch, interrupt)
         job.run(tmp_path / "stopped")

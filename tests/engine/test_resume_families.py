@@ -6,8 +6,8 @@ from contract import QUICK
 from quantizing import Job, file_bytes
 from tiny import tiny_checkpoint
 
-from quantplan.engine.solver import Solver
-from quantplan.methods.registry import METHODS, make_method
+from quantplan.engine.dispatch import Dispatcher
+from quantplan.methods.registry import METHODS
 
 
 @pytest.mark.slow
@@ -15,9 +15,9 @@ from quantplan.methods.registry import METHODS, make_method
 @pytest.mark.parametrize("model_type", HARD)
 def test_a_run_stopped_in_its_last_layer_ends_the_same(tmp_path, monkeypatch, model_type, method):
     folder = tiny_checkpoint(tmp_path / "model", model_type)
-    job = Job(folder, make_method(method, **QUICK.get(method, {})))
+    job = Job(folder, METHODS[method](**QUICK.get(method, {})))
     whole = job.run(tmp_path / "whole")
-    last, solve, solved = job.targets[-1], Solver.solve, []
+    last, solve, solved = job.targets[-1], Dispatcher.solve, []
 
     def watched(self, stack, *rest):
         solved.extend(target for targets in stack for target in targets)
@@ -25,7 +25,7 @@ def test_a_run_stopped_in_its_last_layer_ends_the_same(tmp_path, monkeypatch, mo
             raise KeyboardInterrupt
         return solve(self, stack, *rest)
 
-    monkeypatch.setattr(Solver, "solve", watched)
+    monkeypatch.setattr(Dispatcher, "solve", watched)
     resuming = False
     with pytest.raises(KeyboardInterrupt):
         job.run(tmp_path / "stopped")

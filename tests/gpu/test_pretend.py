@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pretend_gpu import WrongDevice, pretend_gpu
-from quantizing import Job, dequantized
+from quantizing import Job, dequantized, on_grid, wide_checkpoint
 from tiny import tiny_checkpoint, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
@@ -11,7 +11,7 @@ from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
-from quantplan.grids.grid import GRIDS
+from quantplan.grids.spec import SPECS
 from quantplan.methods.registry import METHODS
 
 SMALL = {"num_hidden_layers": 1}
@@ -60,11 +60,10 @@ def test_every_method_with_experts(tmp_path, method):
     assert_agrees_with_the_cpu(Job(folder, quick(method)), tmp_path)
 
 
-@pytest.mark.parametrize("grid", GRIDS)
+@pytest.mark.parametrize("grid", SPECS)
 def test_every_grid(tmp_path, grid):
-    folder = tiny_checkpoint(tmp_path / "model", **SMALL)
-    others = [{"match": glob, "skip": True} for glob in ("*.mlp.*", "*.[qkv]_proj")]
-    job = Job(folder, "drift", grid=grid, group_size="auto", rules=others)
+    job = on_grid(wide_checkpoint(tmp_path / "model"), grid, "gptq")
+    job.targets = job.targets[:1]
     assert_agrees_with_the_cpu(job, tmp_path)
 
 

@@ -2,6 +2,8 @@
 
 import torch
 
+from quantplan.methods.registry import METHODS
+from quantplan.solvers.statistics import ResidualError
 from quantplan.targets import Scheme
 
 SCHEMES = {
@@ -28,6 +30,15 @@ def weights(count=1, rows=40, columns=160):
 def inputs(tokens=1000, columns=160, seed=0):
     mixing = torch.eye(columns) + randn(columns, columns, seed=101) * 0.1
     return randn(tokens, columns, seed=seed) @ mixing * (randn(columns, seed=102) * 0.3).exp()
+
+
+def solver(name, **settings):
+    return METHODS[name](**settings).build().solver
+
+
+def gap_alone(gap):
+    """An error in a residual stream in which no token is massive."""
+    return ResidualError(gap, torch.ones(len(gap)), torch.tensor(1e9))
 
 
 def solve(method, weight, x, scheme=SCHEMES["int4"], **streams):

@@ -9,7 +9,7 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from quantplan.engine import backward
 from quantplan.engine.backward import read_sensitivities, surprise
 from quantplan.engine.ranks import Ranks
-from quantplan.methods.registry import make_method
+from quantplan.methods.registry import METHODS
 from quantplan.solvers import gradients
 from quantplan.transforms.scaling import rescale
 
@@ -44,7 +44,7 @@ def assert_describes(sensitivity, g):
 def test_sensitivities_are_those_of_the_whole_model(tmp_path, monkeypatch, model_type):
     monkeypatch.setattr(gradients, "PANEL", 48)
     model, tokens = tiny_model(model_type), tiny_tokens(3)
-    job = Job(save(model, tmp_path / "model"), make_method("tuned", steps=0))
+    job = Job(save(model, tmp_path / "model"), METHODS["tuned"](steps=0))
     job.run(tmp_path, tokens, budget=0)
     dense = {t.name: t.name.removesuffix(f".{t.path}") for t in job.targets if t.expert is None}
     dense |= {layer: layer for layer in dense.values()}
@@ -77,7 +77,7 @@ def test_sensitivities_follow_a_rescaling(tmp_path):
 
 
 def test_a_walk_back_that_was_stopped_starts_again(tmp_path, monkeypatch):
-    job = Job(tiny_checkpoint(tmp_path / "model"), make_method("tuned", steps=0))
+    job = Job(tiny_checkpoint(tmp_path / "model"), METHODS["tuned"](steps=0))
     job.run(tmp_path / "whole", tiny_tokens(2))
     save_file = backward.save_file
 

@@ -3,11 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 from methods.layers import layers_of, snapshot
-from methods.problems import SCHEMES, randn
+from methods.problems import SCHEMES, randn, solver
 from tiny import tiny_model, tiny_tokens
 
-from quantplan.methods.distill import distill_scales
-from quantplan.methods.registry import make_method
+from quantplan.transforms.distill import distill_scales
 
 
 @pytest.fixture(autouse=True)
@@ -22,9 +21,7 @@ def rounded(layer, scheme, spoil=0.0):
     for seed, target in enumerate(layer.targets):
         groups = layer.matrix(target).unflatten(1, (-1, scheme.group_width(target.columns)))
         weight = groups * (randn(*groups.shape[:2], 1, seed=seed) * spoil).exp()
-        codes[target.name] = (
-            make_method("rtn").solve(weight.flatten(1)[None], None, scheme).codes[0]
-        )
+        codes[target.name] = solver("rtn").solve(weight.flatten(1)[None], None, scheme).codes[0]
     return codes
 
 
@@ -66,7 +63,7 @@ def test_training_that_does_harm_is_thrown_away(tmp_path, scheme):
 def test_one_batch_is_too_few_to_both_train_and_judge(tmp_path):
     layer = layers_of(tiny_model(), tmp_path, [tiny_tokens()])[0]
     start = rounded(layer, SCHEMES["int4"], spoil=0.3)
-    assert distill_scales(layer, start, 8, 0.05) is start
+    assert distill_scales(layer, start, 8, 0.05) is None
 
 
 def test_the_aim_is_the_original_models_output(tmp_path):

@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 from quantplan.checkpoint.weights import open_weights
 from quantplan.errors import QuantplanError
 from quantplan.formats.export import export
-from quantplan.methods.registry import make_method
+from quantplan.methods.registry import METHODS
 from quantplan.plan.registry import load_definitions
 from quantplan.transforms.rotated import RotatedModel
 
@@ -53,7 +53,7 @@ def test_values_turn_within_their_heads(tmp_path):
 def test_the_rotated_export_needs_only_the_stock_loader(tmp_path, family, method):
     model, unseen = tiny_model(family, tie_word_embeddings=True), tiny_tokens(seed=1)
     rules = [{"match": "*.0.self_attn.o_proj", "skip": True}]
-    method = make_method(method, rotate=True)
+    method = METHODS[method](rotate=True)
     job = Job(save(model, tmp_path / "model"), method, bits=8, rules=rules)
     job.run(tmp_path, tiny_tokens(32), batch_tokens=256)
     paths = tmp_path / "codes", tmp_path / "out"
@@ -65,7 +65,7 @@ def test_the_rotated_export_needs_only_the_stock_loader(tmp_path, family, method
 
 
 def test_rotation_is_the_same_every_time(tmp_path):
-    job = Job(tiny_checkpoint(tmp_path / "model"), make_method("gptq", rotate=True))
+    job = Job(tiny_checkpoint(tmp_path / "model"), METHODS["gptq"](rotate=True))
     for run in "ab":
         job.run(tmp_path / run)
     assert file_bytes(tmp_path / "a/codes") == file_bytes(tmp_path / "b/codes")

@@ -6,8 +6,8 @@ from quantizing import Job, dequantized, install
 from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.errors import QuantplanError
-from quantplan.grids.codes import CodeStore
-from quantplan.methods.registry import make_method
+from quantplan.grids.store import CodeStore
+from quantplan.methods.registry import METHODS
 from quantplan.transforms import folds
 
 NORMS = ["input_layernorm.weight", "post_attention_layernorm.weight"]
@@ -96,7 +96,7 @@ def test_a_gain_of_zero_stays_zero(tmp_path):
     model.model.layers[0].input_layernorm.weight[5] = 0
     expected = logits(model, tokens)
     for name in ("awq", "tuned"):
-        make_method(name).prepare(layers_of(model, tmp_path / name, [tokens])[0])
+        METHODS[name]().build().prepare(layers_of(model, tmp_path / name, [tokens])[0])
         torch.testing.assert_close(logits(model, tokens), expected, atol=1e-4, rtol=0)
 
 
@@ -121,7 +121,7 @@ def quantized_kl(folder, family, method):
 )
 def test_scaling_brings_the_stored_model_closer(tmp_path, family, scaled, plain):
     better, worse = (
-        quantized_kl(tmp_path / str(i), family, make_method(name, **settings))
+        quantized_kl(tmp_path / str(i), family, METHODS[name](**settings))
         for i, (name, settings) in enumerate((scaled, plain))
     )
     assert better < 0.8 * worse

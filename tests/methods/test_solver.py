@@ -1,15 +1,9 @@
-from dataclasses import asdict
-
 import pytest
 import torch
-import yaml
-from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
+from methods.problems import SCHEMES, gap_alone, inputs, output_error, randn, solve, solver, weights
 
-from quantplan.errors import QuantplanError
-from quantplan.grids.codes import E2M1
-from quantplan.methods.base import NonFinite
-from quantplan.methods.registry import METHODS, make_method
-from quantplan.project import project_root
+from quantplan.methods.registry import METHODS
+from quantplan.solvers.base import NonFinite
 from quantplan.targets import Scheme
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
@@ -20,12 +14,12 @@ def allowed_values(codes):
     """Every value that each group may take, listed in float64: [N, G, levels]."""
     scheme = codes.scheme
     if scheme.grid == "int":
-        zero = 2 ** (scheme.bits - 1) if codes.zeros is None else codes.zeros[..., None]
+        zero = 2 ** (scheme.bits - 1) if scheme.symmetric else codes.parts["zeros"][..., None]
         levels = torch.arange(2**scheme.bits) - zero
     elif scheme.grid == "fp8":
         levels = torch.arange(256).to(torch.uint8).view(torch.float8_e4m3fn).float().nan_to_num()
     else:
-        levels = torch.tensor([*E2M1, *(-v for v in E2M1)])
+        levels = torch.tensor([sign * v for sign in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
     return codes.steps().double()[..., None] * levels
 
 
@@ -59,14 +53,14 @@ def assert_same_rows(codes, expected):
 @every_scheme
 def test_gptq_chooses_the_codes_of_the_textbook_algorithm(scheme):
     w, x = weights(), inputs()
-    codes = solve(make_method("gptq", damping=0.02), w, x, scheme).codes[0]
+    codes = solve(solver("gptq", damping=0.02), w, x, scheme).codes[0]
     assert_same_rows(codes, textbook_gptq(w[0], damped(x, 0.02), allowed_values(codes)))
 
 
 @every_scheme
 def test_rtn_takes_the_nearest_allowed_value(scheme):
     w = weights()
-    codes = make_method("rtn").solve(w, None, scheme).codes[0]
+    codes = solver("rtn").solve(w, None, scheme).codes[0]
     values = allowed_values(codes)
     expected = nearest(
         values[:, :, None].expand(-1, -1, 160 // values.shape[1], -1),
@@ -84,9 +78,9 @@ def test_rtn_clips_nothing_even_in_groups_of_one_sign(bits, options):
     w = weights()
     w[0, 0], w[0, 1] = w[0, 0].abs() + 0.1, -w[0, 1].abs() - 0.1
     scheme = Scheme(bits=bits, group_size=32, scale_dtype="float32", **options)
-    codes = make_method("rtn").solve(w, None, scheme).codes
+    codes = solver("rtn").solve(w, None, scheme).codes
     assert codes.codes.min() == 0 and codes.codes.max() == 2**bits - 1
-    assert scheme.symmetric or codes.zeros.min() == scheme.min_zero
+    assert scheme.symmetric or codes.parts["zeros"].min() == scheme.min_zero
     assert bool((codes.scales < 0).any()) == scheme.signed_scales
     miss = (codes.dequantize() - w).abs().view(1, 40, 5, 32) / codes.steps().abs()[..., None]
     assert miss.max() <= 0.501
@@ -96,7 +90,7 @@ def test_rtn_clips_nothing_even_in_groups_of_one_sign(bits, options):
 def test_each_method_beats_the_simpler_one_on_unseen_inputs(scheme):
     w, x, unseen = weights(), inputs(4000), inputs(seed=1)
     rtn, searched, gptq = (
-        output_error(solve(make_method(name), w, x, scheme), w, unseen)
+        output_error(solve(solver(name), w, x, scheme), w, unseen)
         for name in ("rtn", "awq", "gptq")
     )
     assert gptq < 0.8 * searched and searched < rtn
@@ -104,7 +98,7 @@ def test_each_method_beats_the_simpler_one_on_unseen_inputs(scheme):
 
 def test_reported_error_and_energy_are_those_of_the_outputs():
     w, x = weights(), inputs()
-    solution = solve(make_method("gptq"), w, x)
+    solution = solve(solver("gptq"), w, x)
     for reported, matrix in (
         (solution.error, solution.codes.dequantize() - w),
         (solution.energy, w),
@@ -116,11 +110,11 @@ def test_reported_error_and_energy_are_those_of_the_outputs():
 
 @pytest.mark.parametrize("name", ["gptq", "drift"])
 def test_a_stack_and_its_parts_solve_as_the_matrices_do_alone(name):
-    method, w = make_method(name), weights(3, 200)
+    method, w = solver(name), weights(3, 200)
     statistics, alone = method.statistics(w), []
     for e in range(3):
         x = inputs(seed=e).roll(e, 1)
-        streams = {"original": x * 1.02, "residual": randn(1000, 200) * 0.01}
+        streams = {"original": x * 1.02, "residual": gap_alone(randn(1000, 200) * 0.01)}
         statistics.add(e, x, **streams)
         alone.append(solve(method, w[e : e + 1], x, **streams).codes.dequantize()[0].double())
     together = method.solve(w, statistics, SCHEMES["int4"]).codes
@@ -137,8 +131,10 @@ def test_drift_is_gptq_on_the_ridge_regression_of_the_original_outputs(rows, wit
     w, original = weights(rows=rows), inputs()
     x = original * 0.95 + randn(1000, 160, seed=5) * 0.1
     gap = x @ randn(160, rows, seed=6) * 0.005 * with_residual
-    method = make_method("drift", damping=0.02, alpha=0.7, beta=0.4, ridge=2.0)
-    codes = solve(method, w, x, original=original, residual=gap if with_residual else None).codes[0]
+    method = solver("drift", damping=0.02, alpha=0.7, beta=0.4, ridge=2.0)
+    codes = solve(
+        method, w, x, original=original, residual=gap_alone(gap) if with_residual else None
+    ).codes[0]
 
     missing = (0.7 * (original - x) @ w[0].T + 0.4 * gap).double()
     ridge = 0.02 + 2.0 * (160 / 1000 - (0 if with_residual or rows < 160 else 1 / 16))
@@ -150,32 +146,32 @@ def test_drift_does_no_harm_with_one_token_for_each_column():
     """The inputs are off by noise alone, as much as an expert's are deep in a model."""
     w, original, unseen = weights(rows=200), inputs(160), inputs(seed=1)
     x = original + randn(160, 160, seed=5) * 0.5
-    drift = solve(make_method("drift"), w, x, original=original)
-    plain = solve(make_method("gptq"), w, x)
+    drift = solve(solver("drift"), w, x, original=original)
+    plain = solve(solver("gptq"), w, x)
     assert output_error(drift, w, unseen) < 1.5 * output_error(plain, w, unseen)
 
 
 def test_a_gate_counts_a_token_by_its_square():
-    statistics, x, gates = make_method("gptq").statistics(weights()), inputs(), randn(1000).abs()
+    statistics, x, gates = solver("gptq").statistics(weights()), inputs(), randn(1000).abs()
     statistics.add(0, x, weights=gates)
     expected = torch.einsum("t,ti,tj->ij", gates**2, x, x) / 1000
     torch.testing.assert_close(statistics.moment()[0], expected)
 
 
 def test_nvfp4_shares_the_global_scale_that_it_is_given():
-    codes = make_method("rtn").solve(weights(), None, SCHEMES["nvfp4"], torch.tensor([2.0])).codes
-    assert codes.global_scale.tolist() == [[[448 * 6 / 2.0]]]
+    codes = solver("rtn").solve(weights(), None, SCHEMES["nvfp4"], torch.tensor([2.0])).codes
+    assert codes.parts["global_scale"].tolist() == [[[448 * 6 / 2.0]]]
 
 
 def test_too_few_tokens_raise_the_damping_and_say_so():
     w, x = weights(columns=64), inputs(8, 64)
-    solution = solve(make_method("gptq", damping=0), w, x)
+    solution = solve(solver("gptq", damping=0), w, x)
     assert (solution.fallback, solution.damping) == (["damping"], [0.01])
-    assert output_error(solution, w, x) < 0.2 * output_error(solve(make_method("rtn"), w, x), w, x)
+    assert output_error(solution, w, x) < 0.2 * output_error(solve(solver("rtn"), w, x), w, x)
 
 
 def test_a_moment_that_no_damping_mends_is_rounded_and_says_so():
-    method, w = make_method("gptq"), weights(2)
+    method, w = solver("gptq"), weights(2)
     statistics = method.statistics(w)
     statistics.add(1, inputs(20000))
     statistics.prior = 2 * torch.eye(160) - 1
@@ -188,7 +184,7 @@ def test_a_moment_that_no_damping_mends_is_rounded_and_says_so():
 def test_a_dead_channel_keeps_its_weights_and_is_no_fallback(name):
     w, x = weights(), inputs()
     x[:, 7] = 0
-    solution = solve(make_method(name, **({} if name == "awq" else {"damping": 0})), w, x)
+    solution = solve(solver(name, **({} if name == "awq" else {"damping": 0})), w, x)
     assert solution.fallback == [None]
     assert (solution.codes.dequantize() - w)[0, :, 7].norm() < 0.2 * w[0, :, 7].norm()
 
@@ -198,7 +194,7 @@ def test_a_massive_channel_does_not_drown_the_rest_in_damping():
     spiked = x.clone()
     spiked[0, 3], w[0, :, 3] = 1e4, 0
     plain, with_spike = (
-        output_error(solve(make_method("gptq"), w, tokens), w, unseen) for tokens in (x, spiked)
+        output_error(solve(solver("gptq"), w, tokens), w, unseen) for tokens in (x, spiked)
     )
     assert with_spike < 1.15 * plain
 
@@ -209,18 +205,18 @@ def test_non_finite_inputs_stop_the_solve(name, bad):
     x = inputs()
     x[3, 5] = bad
     with pytest.raises(NonFinite, match="inputs"):
-        solve(make_method(name), weights(), x)
+        solve(solver(name), weights(), x)
 
 
 def test_non_finite_values_in_the_original_stream_stop_drift():
     with pytest.raises(NonFinite, match="inputs"):
-        solve(make_method("drift"), weights(), inputs(), original=inputs() / 0)
+        solve(solver("drift"), weights(), inputs(), original=inputs() / 0)
 
 
 @every_method
 def test_non_finite_weights_stop_the_solve(name):
     with pytest.raises(NonFinite, match="weights"):
-        solve(make_method(name), weights() / 0, inputs())
+        solve(solver(name), weights() / 0, inputs())
 
 
 @every_scheme
@@ -228,7 +224,7 @@ def test_non_finite_weights_stop_the_solve(name):
 def test_zero_tiny_and_constant_groups_have_usable_scales(name, scheme):
     w = weights(2).bfloat16()
     w[0, 0], w[0, 1], w[0, 2], w[0, 3, :32], w[1] = 0, w[0, 1] * 2e-8, 0.25, 0, 0
-    codes = solve(make_method(name), w, inputs().bfloat16(), scheme).codes
+    codes = solve(solver(name), w, inputs().bfloat16(), scheme).codes
     decoded = codes.dequantize()
     assert decoded.isfinite().all() and (codes.steps() != 0).all()
     assert not decoded[0, 0].any() and not decoded[1].any()
@@ -239,13 +235,13 @@ def test_zero_tiny_and_constant_groups_have_usable_scales(name, scheme):
 
 @pytest.mark.parametrize("size", [1e-9, 1e-6, 1e-4, 1.0, 1e9])
 def test_bfloat16_scales_are_exact_in_float16(size):
-    scales = solve(make_method("gptq"), weights() * size, inputs()).codes.scales
+    scales = solve(solver("gptq"), weights() * size, inputs()).codes.scales
     assert scales.dtype == torch.bfloat16 and scales.all()
     assert torch.equal(scales.half().float(), scales.float())
 
 
 def test_starved_experts_lean_on_the_prior_and_only_they_are_named():
-    method, w, unseen = make_method("gptq"), weights().repeat(4, 1, 1), inputs(seed=9)
+    method, w, unseen = solver("gptq"), weights().repeat(4, 1, 1), inputs(seed=9)
     pooled = inputs(4000, seed=8)
     errors = []
     for prior in (None, pooled.T @ pooled):
@@ -261,24 +257,11 @@ def test_starved_experts_lean_on_the_prior_and_only_they_are_named():
     assert with_prior[0] < 1.1 * fed
 
 
-@pytest.mark.parametrize(
-    ("name", "settings", "message"),
-    [
-        ("qptq", {}, "choose from rtn, gptq"),
-        ("gptq", {"alpha": 1}, "no setting 'alpha'"),
-        ("gptq", {"damping": -1}, "method.damping"),
-        ("drift", {"damping": "1e-2"}, "method.damping"),
-        ("drift", {"beta": float("nan")}, "method.beta"),
-        ("tuned", {"steps": 1.5}, "whole number"),
-        ("awq", {"rotate": "yes"}, "true or false"),
-    ],
-)
-def test_bad_settings_are_refused(name, settings, message):
-    with pytest.raises(QuantplanError, match=message):
-        make_method(name, **settings)
-
-
-@every_method
-def test_the_conf_file_holds_the_methods_own_defaults(name):
-    settings = yaml.safe_load((project_root() / f"conf/method/{name}.yaml").read_text())
-    assert settings == {"name": name} | asdict(make_method(name))
+def test_a_correction_that_has_no_sound_factor_is_dropped_and_says_so():
+    """One channel nearly repeats another. In act-order that leaves a pivot; in their own, none."""
+    w, x = weights(), randn(1000, 160)
+    x[:, 0] *= 2
+    x[:, 2] = x[:, 1] + 0.01 * x[:, 0] + 1e-3 * x[:, 2]
+    solution = solve(solver("drift", damping=0, ridge=0), w, x, original=1.5 * x)
+    assert solution.fallback == ["uncorrected"]
+    assert torch.equal(solution.codes.codes, solve(solver("gptq", damping=0), w, x).codes.codes)

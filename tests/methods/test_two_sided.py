@@ -1,9 +1,8 @@
 import pytest
 import torch
-from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
+from methods.problems import SCHEMES, inputs, output_error, randn, solve, solver, weights
 
 from quantplan.grids.grid import Rounded, as_columns, make_grid
-from quantplan.methods.registry import make_method
 from quantplan.solvers import two_sided
 from quantplan.solvers.hessian import factor
 from quantplan.solvers.statistics import Statistics
@@ -64,12 +63,12 @@ def test_a_trial_keeps_the_scale_that_really_loses_least():
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_tuned_rounding_beats_gptq_where_the_loss_looks(scheme):
-    weight, x, g, method = weights(), inputs(), curvature(), make_method("tuned")
+    weight, x, g, method = weights(), inputs(), curvature(), solver("tuned")
     statistics = method.statistics(weight)
     statistics.sensitivity = Sensitivity(g, torch.ones(1, 1))
     statistics.add(0, x)
     tuned = method.solve(weight, statistics, SCHEMES[scheme])
-    plain = solve(make_method("gptq"), weight, x, SCHEMES[scheme])
+    plain = solve(solver("gptq"), weight, x, SCHEMES[scheme])
 
     def loss(solution):
         change = inputs(seed=1) @ (solution.codes.dequantize() - weight)[0].T

@@ -81,9 +81,9 @@ def write_sensitivities(
 
 def _pooled(total: Gradients, batches: Sequence[Tensor], ranks: Ranks) -> Sensitivity | None:
     """Over all ranks. None unless every token gave one gradient, and not all of them zero."""
-    gathered = ranks.gather(total.sizes(sum(map(len, batches)), batches[0].shape[1]))
-    shares = [sizes for sizes in gathered if sizes is not None]
-    if len(shares) < ranks.count or not any(sizes.any() for sizes in shares):
+    gathered = ranks.gather(total.norms(sum(map(len, batches)), batches[0].shape[1]))
+    shares = [norms for norms in gathered if norms is not None]
+    if len(shares) < ranks.count or not any(norms.any() for norms in shares):
         return None
     ranks.sum(total.gram)
     return total.result(unshared(shares))

@@ -10,23 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from quantplan.audit.residuals import Residual
-from quantplan.engine.solver import Solver
-from quantplan.grids.codes import CodeStore
+from quantplan.engine.dispatch import Dispatcher
+from quantplan.engine.residual import ResidualStream
+from quantplan.grids.store import CodeStore
 from quantplan.model import linears
-from quantplan.solvers.massive import discount
+from quantplan.solvers.statistics import ResidualError, Statistics
 from quantplan.stream.passes import Pass, Stop, current, pause
 from quantplan.targets import Target
-
-
-def residual_gap(ours: Pass, original: Pass, residual: Residual) -> Tensor:
-    """(r − r') [T, H], in units of the output of the module that is about to be added to it."""
-    gap = original.seen[residual.reader].to(ours.seen[residual.reader].device)
-    return ((gap - ours.seen[residual.reader]) / residual.gain).flatten(0, -2)
-
-
-def stream_norm(ours: Pass, residual: Residual) -> Tensor:
-    """‖r'‖ [T], in the same units, on the host."""
-    return ours.seen[residual.reader].float().norm(dim=-1).flatten().cpu() / abs(residual.gain)
 
 
 class Dense:
@@ -36,13 +26,14 @@ class Dense:
         targets: Sequence[Target],
         shared: Sequence[tuple[str, ...]],
         residuals: Mapping[str, Residual],
-        solver: Solver,
+        dispatcher: Dispatcher,
         stored: CodeStore | None,
     ) -> None:
         """With `stored`, the layer is finished: its codes are used, and nothing is solved."""
         self._targets = {target.name: target for target in targets}
         self._modules: dict[str, Any] = {name: model.get_submodule(name) for name in self._targets}
-        self._model, self._shared, self._residuals, self._solver = model, shared, residuals, solver
+        self._model, self._shared, self._residuals = model, shared, residuals
+        self._dispatcher = dispatcher
         self._original = {name: module.weight.data for name, module in self._modules.items()}
         self._quantized: dict[str, Tensor] = {}
         self._amax: dict[str, float] = defaultdict(float)
@@ -82,40 +73,40 @@ class Dense:
         blocks = linears.blocks(self._modules[name])
         matrices = [linears.oriented(self._modules[t.name], self._original[t.name]) for t in group]
         weight = torch.cat(matrices).unflatten(0, (blocks, -1))
-        method = self._solver.method
-        statistics = method.statistics(weight) if method.calibrated else None
+        statistics = self._dispatcher.statistics(weight)
         if statistics is not None:
-            statistics.sensitivity = self._solver.sensitivities.get(name)
+            statistics.sensitivity = self._dispatcher.sensitivities.get(name)
+            self._count(group[0], waiting, weight, statistics)
+        amax = torch.full((blocks,), self._amax[group[0].fused], device=weight.device)
+        solved = self._dispatcher.solve([group], weight, statistics, amax).flatten(0, 1)
+        for target, matrix in zip(group, solved.split([t.rows for t in group]), strict=True):
+            self._keep(target.name, matrix)
+
+    def _count(
+        self, target: Target, waiting: list[Pass], weight: Tensor, statistics: Statistics
+    ) -> None:
+        """Add the inputs that wait at `weight` [blocks, n, K] to its statistics."""
 
         def inputs(stop: Stop | None) -> Tensor:
             assert stop is not None
-            return stop.input.to(weight.device).reshape(-1, blocks, weight.shape[-1])
+            return stop.input.to(weight.device).reshape(-1, len(weight), weight.shape[-1])
 
         # Each stream routes its own tokens to an expert that is a module of its own, so their
         # inputs do not pair up.
-        originals = {p.batch: p for p in waiting if p.original and group[0].expert is None}
-        passes, residual = [p for p in waiting if not p.original], self._residuals.get(name)
-        if residual:
-            streams = {p.batch: stream_norm(p, residual) for p in passes}
-            median = self._solver.ranks.median(streams.values())
-        for ours in passes:
-            assert statistics is not None
-            x, original, gap, factor = inputs(ours.stop), None, None, None
+        originals = {p.batch: p for p in waiting if p.original and target.expert is None}
+        passes, residual = [p for p in waiting if not p.original], self._residuals.get(target.name)
+        stream = ResidualStream(residual, passes, self._dispatcher.ranks) if residual else None
+        for index, ours in enumerate(passes):
+            x, original, error = inputs(ours.stop), None, None
             paired = originals.get(ours.batch)
             if paired is not None and inputs(paired.stop).shape == x.shape:
                 original = inputs(paired.stop)
-                if residual:
-                    gap = residual_gap(ours, paired, residual).to(weight.device)
-                    stream = streams[ours.batch].to(weight.device)
-                    factor = discount(x[:, 0], weight[0], stream, median)
-            for block in range(blocks):
+                if stream:
+                    gap, norms = stream.gap(ours, paired), stream.norms[index]
+                    error = ResidualError(gap.to(x.device), norms.to(x.device), stream.median)
+            for block in range(len(weight)):
                 theirs = None if original is None else original[:, block]
-                statistics.add(block, x[:, block], theirs, gap, None, factor)
-
-        amax = torch.full((blocks,), self._amax[group[0].fused], device=weight.device)
-        solved = self._solver.solve([group], weight, statistics, amax).flatten(0, 1)
-        for target, matrix in zip(group, solved.split([t.rows for t in group]), strict=True):
-            self._keep(target.name, matrix)
+                statistics.add(block, x[:, block], theirs, error)
 
     def solve_unreached(self) -> None:
         """Targets that no pass called are solved without inputs, and recorded as such."""
@@ -132,8 +123,8 @@ class Dense:
             and target is not first
             and target.name not in self._quantized
             and target.scheme == first.scheme
-            and (target.fused == first.fused or first.scheme.grid != "nvfp4")
-            and not {*self._residuals, *self._solver.sensitivities} & {target.name, first.name}
+            and (target.fused == first.fused or not first.scheme.shares_matrix_scale)
+            and not {*self._residuals, *self._dispatcher.sensitivities} & {target.name, first.name}
         ]
 
     def _keep(self, name: str, matrix: Tensor) -> None:

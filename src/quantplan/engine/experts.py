@@ -7,19 +7,18 @@ import torch
 from torch import Tensor
 
 from quantplan.audit.residuals import Residual
-from quantplan.engine.dense import residual_gap, stream_norm
-from quantplan.engine.solver import Solver
-from quantplan.grids.codes import CodeStore
-from quantplan.model.experts import fused_parameters
-from quantplan.solvers.massive import discount
-from quantplan.solvers.statistics import Statistics, gated
+from quantplan.engine.dispatch import Dispatcher
+from quantplan.engine.residual import ResidualStream
+from quantplan.grids.store import CodeStore
+from quantplan.model.experts import expert_matrices, fused_parameters
+from quantplan.solvers.statistics import ResidualError, Statistics
 from quantplan.stream.passes import Pass
 from quantplan.stream.routed import Routed, chunks, one
 from quantplan.stream.walk import Walk
 from quantplan.targets import Scheme, Target
 
-Inputs = Callable[[int], tuple[Tensor, Tensor | None, Tensor | None]]
-"""For an expert: its inputs [T_e, K], the original model's, and its residual gap [T_e, N]."""
+Inputs = Callable[[int], tuple[Tensor, Tensor | None, ResidualError | None]]
+"""For an expert: its inputs [T_e, K], the original model's, and its share of the stream's error."""
 
 
 class FusedExperts:
@@ -32,33 +31,35 @@ class FusedExperts:
         targets: Sequence[Target],
         waiting: list[Pass],
         residual: Residual | None,
-        solver: Solver,
+        dispatcher: Dispatcher,
         stored: CodeStore | None,
     ) -> None:
-        self._streamed, self._name, self._solver, self._stored = walk.streamed, name, solver, stored
+        self._streamed, self._name = walk.streamed, name
+        self._dispatcher, self._stored = dispatcher, stored
         self._module = walk.streamed.experts[name]
         self._targets = {(t.expert, t.name.rpartition(".")[2]): t for t in targets}
         self._ours: Routed | None = None
         self._theirs: Routed | None = None
         self._prior: Tensor | None = None
-        self._gap: Tensor | None = None
+        self._stream: ResidualStream | None = None
+        self._error: ResidualError | None = None
         ours, theirs = ([p for p in waiting if p.original == flag] for flag in (False, True))
         if ours:
             self._ours = Routed(self._module, ours, walk.spill)
         if theirs:
             self._theirs = Routed(self._module, theirs, walk.spill, routed_as=self._ours)
-        if self._ours and stored is None:
-            self._prior = self._pooled(self._ours.hidden)
-        if self._ours and theirs and residual and stored is None:
+        if stored is None and dispatcher.calibrated:
+            # Both meet the other ranks, so a rank with no pass waiting here takes part too.
+            self._prior = self._pooled()
+            self._stream = ResidualStream(residual, ours, dispatcher.ranks) if residual else None
+        if self._ours and theirs and self._stream:
             gap, start = walk.spill.zeros(self._ours.hidden.shape, self._ours.hidden.dtype), 0
             for pair in zip(ours, theirs, strict=True):
-                rows = residual_gap(*pair, residual)
+                rows = self._stream.gap(*pair)
                 gap[start : (start := start + len(rows))] = rows
             # The least change to a token's experts that closes its gap gives each g / Σ g² of it.
-            self._gap = gap.div_(self._ours.gate_energy().to(gap.device)[:, None])
-        if residual and stored is None:
-            self._streams = [stream_norm(p, residual) for p in ours]
-            self._median = solver.ranks.median(self._streams)
+            gap.div_(self._ours.gate_energy().to(gap.device)[:, None])
+            self._error = ResidualError(gap, torch.cat(self._stream.norms), self._stream.median)
 
     def run(self, chunk_done: Callable[[], None]) -> list[Tensor]:
         """The module's outputs: for our passes, then for the original model's."""
@@ -68,7 +69,7 @@ class FusedExperts:
         return [out for stream in (self._ours, self._theirs) if stream for out in stream.outputs()]
 
     def _run_chunk(self, chunk: range) -> None:
-        ours, theirs, gap = self._ours, self._theirs, self._gap
+        ours, theirs = self._ours, self._theirs
         original = self._streamed.read_experts(self._name, chunk)
         quantized = {name: stack.clone() for name, stack in original.items()}
         entry, leaving = fused_parameters(self._module).values()
@@ -85,10 +86,8 @@ class FusedExperts:
         streams = [(s, m) for s, m in ((ours, quantized), (theirs, original)) if s]
         inner = {e: [s.activate(e, one(m, e - chunk.start)) for s, m in streams] for e in chunk}
 
-        def activations(expert: int) -> tuple[Tensor, Tensor | None, Tensor | None]:
-            assert ours is not None
-            share = None if gap is None else ours.pick(expert, gap) * ours.gates[expert][:, None]
-            return inner[expert][0], inner[expert][1] if theirs else None, share
+        def activations(expert: int) -> tuple[Tensor, Tensor | None, ResidualError | None]:
+            return inner[expert][0], inner[expert][1] if theirs else None, self._share(expert)
 
         self._quantize(chunk, leaving, quantized, activations, None)
         for expert in chunk:
@@ -115,7 +114,7 @@ class FusedExperts:
                 solved = torch.stack([torch.cat([c.dequantize() for c in row]) for row in codes])
             else:
                 statistics = self._statistics(weight, chosen, inputs, prior)
-                solved = self._solver.solve(
+                solved = self._dispatcher.solve(
                     stack, weight, statistics, weight.abs().amax((1, 2)).float()
                 )
             for name, part in zip(names, solved.chunk(len(names), 1), strict=True):
@@ -138,24 +137,26 @@ class FusedExperts:
     def _statistics(
         self, weight: Tensor, chosen: list[int], inputs: Inputs, prior: Tensor | None
     ) -> Statistics | None:
-        if not self._solver.method.calibrated:
+        if (statistics := self._dispatcher.statistics(weight)) is None:
             return None
-        statistics = self._solver.method.statistics(weight)
         statistics.prior = prior
         if self._ours is not None:
             for index, expert in enumerate(chosen):
-                x, original, gap = inputs(expert)
-                gates, factor = self._ours.gates[expert], None
-                if gap is not None:
-                    stream = self._ours.pick(expert, torch.cat(self._streams))
-                    factor = discount(gated(x, gates), weight[index], stream, self._median)
-                statistics.add(index, x, original, gap, gates, factor)
+                statistics.add(index, *inputs(expert), self._ours.gates[expert])
         return statistics
 
-    def _pooled(self, hidden: Tensor) -> Tensor:
-        """The second moment [H, H] of the inputs [T, H] to all experts: a starved one's prior."""
-        device = self._streamed.device
-        pooled = Statistics(torch.empty(1, 0, hidden.shape[1], device=device))
-        for rows in hidden.split(2**14):
+    def _share(self, expert: int) -> ResidualError | None:
+        """The part of the residual stream's error that falls to one expert."""
+        if self._ours is None or self._error is None:
+            return None
+        gap, norms = (self._ours.pick(expert, t) for t in (self._error.gap, self._error.norms))
+        return ResidualError(gap * self._ours.gates[expert][:, None], norms, self._error.median)
+
+    def _pooled(self) -> Tensor | None:
+        """The second moment [H, H] of the inputs to all experts: a starved one's prior."""
+        device, width = self._streamed.device, expert_matrices(self._module)["up_proj"].shape[2]
+        pooled = Statistics(torch.empty(1, 0, width, device=device))
+        for rows in self._ours.hidden.split(2**14) if self._ours else ():
             pooled.add(0, rows.to(device))
-        return self._solver.ranks.reduce(pooled).moment()[0]
+        self._dispatcher.ranks.reduce(pooled)
+        return pooled.moment()[0] if pooled.tokens[0] else None

@@ -14,7 +14,8 @@ from torch import Tensor
 from quantplan.artifacts import read_json, write_json
 from quantplan.engine.ranks import Ranks
 from quantplan.errors import QuantplanError
-from quantplan.grids.codes import Codes, CodeStore, write_codes
+from quantplan.grids.codes import Codes
+from quantplan.grids.store import CodeStore, write_codes
 
 Record = dict[str, Any]
 """What happened to one matrix: a row of modules.parquet."""
@@ -57,15 +58,11 @@ class Journal:
         return [record for path in files for record in read_json(path)["records"]]
 
     def publish(self, out: Path) -> None:
-        """Link the codes into `out`. The journal stays whole, as `out` may yet be deleted."""
+        """Copy the codes into `out`. Through a link, an edit there would reach the journal."""
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir(parents=True)
         for part in self._folder.glob("layers/*/*.safetensors"):
-            published = out / f"{part.parent.name}-{part.name}"
-            try:
-                os.link(part, published)
-            except OSError:  # another disk, or one without hard links
-                shutil.copyfile(part, published)
+            shutil.copyfile(part, out / f"{part.parent.name}-{part.name}")
 
     def _later(self, work: Callable[..., None], *args: Any) -> None:
         self._wait()

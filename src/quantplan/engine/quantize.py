@@ -12,15 +12,16 @@ from quantplan.audit.residuals import Residual, find_residuals
 from quantplan.checkpoint.weights import Weights
 from quantplan.engine.backward import write_sensitivities
 from quantplan.engine.journal import Record, open_journal
-from quantplan.engine.ranks import Ranks, joined_ranks
+from quantplan.engine.ranks import ALONE, Ranks
 from quantplan.engine.scheduler import Scheduler, holder
 from quantplan.errors import QuantplanError, some
-from quantplan.heap import reuse_freed_memory
 from quantplan.methods.base import Method
+from quantplan.methods.steps import Steps
 from quantplan.model.loader import StreamedModel, compute_dtype
 from quantplan.model.twin import build_twin
 from quantplan.plan.definition import EffectivePlan
 from quantplan.progress import track
+from quantplan.solvers.base import Needs
 from quantplan.stream.walk import Walk, batched
 from quantplan.targets import Target
 from quantplan.transforms.rotated import RotatedModel
@@ -29,6 +30,7 @@ BATCH_TOKENS = {"cpu": 4096, "cuda": 16384}
 ROTATED = "0-rotated"  # sorts before any layer, so that a method's later change to a tensor wins
 FALLBACK_SHARE = 0.05
 """The share of modules whose solve may fall back before the run counts as failed."""
+FAILURES = ("starved", "damping", "rounding", "uncorrected")
 
 MODULES = pa.schema(
     {
@@ -59,32 +61,40 @@ def quantize(
     trust_remote_code: bool = False,
     budget: int | None = None,
     batch_tokens: int | None = None,
+    ranks: Ranks = ALONE,
 ) -> pa.Table:
     """Write the codes of `targets` to `out`, and return what happened to each.
 
     `tokens` is [windows, length], and `budget` the bytes that waiting activations may take on the
-    device. A second call with the same `scratch` goes on where the first was stopped.
+    device. A second call with the same `scratch` goes on where the first was stopped. With
+    several `ranks`, each makes the same call.
     """
-    reuse_freed_memory()
+    steps = method.build()
     heads = [target for target in targets if target.layer is None]
     by_layer: dict[str, list[Target]] = defaultdict(list)
     for target in targets:
         if target.layer is not None:
             by_layer[target.name.removesuffix(f".{target.path}")].append(target)
 
-    with joined_ranks(device) as ranks, open_journal(scratch, ranks) as journal:
-        # Only now does "cuda" mean this rank's own GPU.
+    with open_journal(scratch, ranks) as journal:
         options = (device, compute_dtype(weights, device), trust_remote_code)
         rotated = RotatedModel(weights, plan, *options) if method.rotate else None
         streamed = rotated or StreamedModel(weights, *options)
-        batches = _batches(
-            tokens, batch_tokens or BATCH_TOKENS[streamed.device.type], method, ranks
-        )
+        batches = _batches(tokens, batch_tokens or BATCH_TOKENS[streamed.device.type], steps, ranks)
         walk = Walk(streamed, scratch, budget, plan.decoder_prefixes, ranks.union)
-        residuals = _residuals(walk, targets, trust_remote_code) if method.follows_original else {}
-        weighed = scratch / "sensitivities"
+        beside_original = Needs.ORIGINAL in steps.needs
+        residuals = _residuals(walk, targets, trust_remote_code) if beside_original else {}
+        sensitivities = scratch / "sensitivities"
         scheduler = Scheduler(
-            walk, method, plan.module_plan, shared, residuals, journal, ranks, weighed
+            walk,
+            method.name,
+            steps,
+            plan.module_plan,
+            shared,
+            residuals,
+            journal,
+            ranks,
+            sensitivities,
         )
         if rotated and not journal.has(ROTATED):
             for floats in rotated.unquantized(targets):
@@ -92,10 +102,10 @@ def quantize(
             journal.finish(ROTATED, [])
         with walk.running():
             left = [name for name in (*by_layer, *(t.name for t in heads)) if not journal.has(name)]
-            if method.weighs and left and not weighed.exists():
-                write_sensitivities(walk, batches, by_layer, weighed, ranks)
-            passes = walk.start(batches) if method.calibrated and left else []
-            if passes and method.follows_original:
+            if Needs.FISHER in steps.needs and left and not sensitivities.exists():
+                write_sensitivities(walk, batches, by_layer, sensitivities, ranks)
+            passes = walk.start(batches) if Needs.INPUTS in steps.needs and left else []
+            if passes and beside_original:
                 passes += walk.start(batches, original=True)
             for layer in walk.entered(passes, "Quantizing") if passes else ():
                 scheduler.run_layer(layer, by_layer.get(layer, []), passes)
@@ -114,13 +124,15 @@ def quantize(
     return pa.Table.from_pylist([records[target.name] for target in targets], MODULES)
 
 
-def _batches(tokens: Tensor, batch_tokens: int, method: Method, ranks: Ranks) -> Sequence[Tensor]:
+def _batches(tokens: Tensor, batch_tokens: int, steps: Steps, ranks: Ranks) -> Sequence[Tensor]:
     if len(tokens) < ranks.count:
         raise QuantplanError(
             f"{ranks.count} ranks cannot share {len(tokens)} windows. Raise calibration.samples."
         )
-    if method.refines:  # it takes a step for each batch, and holds some batches out
-        batch_tokens = min(batch_tokens, tokens.numel() // (16 * ranks.count))
+    if steps.refine:
+        batch_tokens = min(
+            batch_tokens, tokens.numel() // (steps.refine.least_batches * ranks.count)
+        )
     return batched(ranks.share(tokens), batch_tokens)
 
 
@@ -130,11 +142,11 @@ def _residuals(walk: Walk, targets: list[Target], trust_remote_code: bool) -> di
 
 
 def _check_fallbacks(records: list[Record]) -> None:
-    """A starved expert or an unscaled module is sound; a failed or inputless solve is not."""
+    """A starved expert or a missed step is sound; a failed or inputless solve is not."""
     # No setting brings text to a layer that it never enters, such as mllama's cross-attention.
     entered = {r["layer"] for r in records if r["tokens"]}
     records = [r for r in records if r["layer"] in entered] or records
-    fell_back = (r for r in records if r["fallback"] not in (None, "unscaled"))
+    fell_back = (r for r in records if r["fallback"] in FAILURES)
     failed = [r["name"] for r in fell_back if r["fallback"] != "starved" or r["expert"] is None]
     if len(failed) > max(2, FALLBACK_SHARE * len(records)):
         raise QuantplanError(

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from quantplan.methods.base import Method, Solution
+from quantplan.grids.codes import Codes
+from quantplan.solvers.base import Solution, Solver
 from quantplan.solvers.statistics import Statistics
 from quantplan.targets import Scheme
 
@@ -59,14 +60,16 @@ class Ranks:
     def reduce(self, statistics: Statistics) -> Statistics:
         """Make each rank's statistics those of all batches."""
         if self.count > 1:
-            statistics.tokens = [sum(n) for n in zip(*self.gather(statistics.tokens), strict=True)]
+            tokens, routed = zip(*self.gather((statistics.tokens, statistics.routed)), strict=True)
+            statistics.tokens = [sum(counts) for counts in zip(*tokens, strict=True)]
+            statistics.routed = any(routed)
             for total in statistics.sums():
                 dist.all_reduce(total)
         return statistics
 
     def solve(
         self,
-        method: Method,
+        solver: Solver,
         weight: Tensor,
         statistics: Statistics | None,
         scheme: Scheme,
@@ -74,7 +77,7 @@ class Ranks:
     ) -> Solution:
         """Share out a stack [E, N, K]: its matrices if there are enough, or else its rows."""
         if self.count == 1:
-            return method.solve(weight, statistics, scheme, amax)
+            return solver.solve(weight, statistics, scheme, amax)
         axis = 0 if len(weight) >= self.count else 1
         # The rows of a panel make up for each other, so they stay together.
         run = statistics.sensitivity.panel if statistics and statistics.sensitivity else 1
@@ -84,8 +87,11 @@ class Ranks:
         solved = None
         if mine.start < mine.stop:
             part = statistics.part(stack, rows) if statistics else None
-            solved = _moved(method.solve(weight[stack, rows], part, scheme, amax[stack]), "cpu")
+            solved = _moved(solver.solve(weight[stack, rows], part, scheme, amax[stack]), "cpu")
         return _joined([s for s in self.gather(solved) if s], axis, weight.device)
+
+
+ALONE = Ranks()
 
 
 def unshared(shares: list[Tensor]) -> Tensor:
@@ -104,14 +110,8 @@ def _moved(solution: Solution, device: Any) -> Solution:
 def _joined(parts: list[Solution], axis: int, device: torch.device) -> Solution:
     # What describes a whole matrix is the same in every part of its rows.
     whole = parts if axis == 0 else parts[:1]
-    tensors: dict[str, Any] = {
-        name: torch.cat(
-            [getattr(p.codes, name) for p in (whole if name == "global_scale" else parts)], axis
-        )
-        for name in parts[0].codes.tensors()
-    }
     return Solution(
-        replace(parts[0].codes, **tensors).to(device),
+        Codes.joined([part.codes for part in parts], axis).to(device),
         [damping for part in whole for damping in part.damping],
         torch.cat([part.error for part in parts], axis),
         torch.cat([part.energy for part in parts], axis),
@@ -121,13 +121,10 @@ def _joined(parts: list[Solution], axis: int, device: torch.device) -> Solution:
 
 @contextmanager
 def joined_ranks(device: str) -> Iterator[Ranks]:
-    """The group that torchrun started this process in; without torchrun, a group of one."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not dist.is_torchelastic_launched():
-        yield Ranks()
-        return
+    """The group that `launch` started this process in. No other process may call this."""
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo", timeout=PATIENCE)
     yield Ranks(dist.get_rank(), dist.get_world_size())
-    # Not on failure: it would wait for the other ranks, which torchrun is about to stop.
+    # Not on failure: it would wait for the other ranks, which the launcher is about to stop.
     dist.destroy_process_group()

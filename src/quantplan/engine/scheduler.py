@@ -13,14 +13,15 @@ from torch import Tensor
 from quantplan.audit.residuals import Residual
 from quantplan.engine.backward import read_sensitivities
 from quantplan.engine.dense import Dense
+from quantplan.engine.dispatch import Dispatcher
 from quantplan.engine.experts import FusedExperts
 from quantplan.engine.journal import Journal
 from quantplan.engine.ranks import Ranks
-from quantplan.engine.solver import Solver
 from quantplan.errors import QuantplanError
-from quantplan.grids.codes import CodeStore
-from quantplan.methods.base import Method
+from quantplan.grids.store import CodeStore
+from quantplan.methods.steps import Preparer, Refiner, Steps
 from quantplan.plan.module_plan import ModulePlan
+from quantplan.solvers.base import Needs
 from quantplan.stream.layer import Layer, coded_sizes
 from quantplan.stream.passes import Pass
 from quantplan.stream.sensitivity import Sensitivity
@@ -31,7 +32,8 @@ from quantplan.targets import Target
 @dataclass
 class Scheduler:
     walk: Walk
-    method: Method
+    method: str  # its name, for the records
+    steps: Steps
     plan: ModulePlan
     shared: Sequence[tuple[str, ...]]
     residuals: Mapping[str, Residual]
@@ -41,44 +43,71 @@ class Scheduler:
 
     def run_layer(self, name: str, targets: list[Target], passes: list[Pass]) -> None:
         """Afterwards the passes that stood at the layer have gone through its stored codes."""
-        streamed, method = self.walk.streamed, self.method
+        streamed, steps = self.walk.streamed, self.steps
         passes = [p for p in passes if p.at(name)]
-        weighed = read_sensitivities(self.sensitivities, name, streamed.device, self.ranks)
-        solver = Solver(method, self.ranks, weighed)
+        sensitivities = read_sensitivities(self.sensitivities, name, streamed.device, self.ranks)
+        dispatcher = Dispatcher(self.method, steps, self.ranks, sensitivities)
         finished = self.journal.has(name) or not targets
+        # Work on a whole layer needs its inputs, and every rank must take the same way.
+        entered = all(self.ranks.gather(bool(passes and targets)))
         # The original stream needs the prepared float weights, which the journal does not hold.
-        edited = bool(passes and targets) and (not finished or method.follows_original)
-        prepares, refines = edited and method.prepares, edited and method.refines and not finished
+        prepare = (
+            steps.prepare if entered and (not finished or Needs.ORIGINAL in steps.needs) else None
+        )
+        refine = steps.refine if entered and not finished else None
 
-        streamed.fill(streamed.read(streamed.names(name, with_experts=prepares or refines)))
+        streamed.fill(streamed.read(streamed.names(name, with_experts=bool(prepare or refine))))
         # A view keeps the layer's inputs alive, so it is made only for as long as it is used.
-        view = partial(self._view, name, targets, passes, weighed)
-        floats = self._prepare(view(), solver) if prepares else {}
+        view = partial(self._view, name, targets, passes, sensitivities)
+        prepared, floats = self._prepare(prepare, view()) if prepare else (set(), {})
         if not finished:
-            if refines:
-                self._solve_and_refine(view(), solver)
+            refined = False
+            if refine:
+                refined = self._solve_and_refine(refine, view(), dispatcher)
             else:
-                self._cross(name, targets, passes, solver, None, partial(self._flush, solver))
-            self.journal.add(solver.take(), floats)
-            self.journal.finish(name, solver.records)
-        if finished or refines:
+                self._cross(
+                    name, targets, passes, dispatcher, None, partial(self._flush, dispatcher)
+                )
+            self._note_misses(dispatcher, targets, prepared, refined)
+            self.journal.add(dispatcher.take(), floats)
+            self.journal.finish(name, dispatcher.records)
+        if finished or refine:
             stored = self.journal.store(name)
             self._restore_floats(name, stored)
-            self._cross(name, targets, passes, solver, stored)
+            self._cross(name, targets, passes, dispatcher, stored)
         streamed.free(streamed.names(name))
 
     def run_head(self, target: Target, passes: list[Pass]) -> None:
         if not self.journal.has(target.name):
-            solver = Solver(self.method, self.ranks, {})
-            Dense(self.walk.model, [target], (), {}, solver, None).solve(target.name, passes)
-            self._flush(solver)
-            self.journal.finish(target.name, solver.records)
+            dispatcher = Dispatcher(self.method, self.steps, self.ranks, {})
+            Dense(self.walk.model, [target], (), {}, dispatcher, None).solve(target.name, passes)
+            if self.steps.prepare:
+                dispatcher.note(self.steps.prepare.missed, {target.name})
+            self._flush(dispatcher)
+            self.journal.finish(target.name, dispatcher.records)
 
-    def _flush(self, solver: Solver) -> None:
-        self.journal.add(solver.take(), {})
+    def _note_misses(
+        self, dispatcher: Dispatcher, targets: list[Target], prepared: set[str], refined: bool
+    ) -> None:
+        """A record must not credit a matrix with a step that never reached it."""
+        steps, names = self.steps, {target.name for target in targets}
+        if steps.prepare:
+            dispatcher.note(steps.prepare.missed, names - prepared)
+        if Needs.FISHER in steps.solver.needs:
+            dense = {target.name for target in targets if target.expert is None}
+            dispatcher.note("unweighted", dense - dispatcher.sensitivities.keys())
+        if steps.refine and not refined:
+            dispatcher.note(steps.refine.missed, names)
+
+    def _flush(self, dispatcher: Dispatcher) -> None:
+        self.journal.add(dispatcher.take(), {})
 
     def _view(
-        self, name: str, targets: list[Target], passes: list[Pass], weighed: dict[str, Sensitivity]
+        self,
+        name: str,
+        targets: list[Target],
+        passes: list[Pass],
+        sensitivities: dict[str, Sensitivity],
     ) -> Layer:
         entries, original = (
             [p.stop for p in passes if p.stop and p.original == flag] for flag in (False, True)
@@ -92,26 +121,28 @@ class Scheduler:
             self.walk.streamed.device,
             entries,
             original,
-            weighed,
+            sensitivities,
             self.ranks.sum,
         )
 
-    def _solve_and_refine(self, layer: Layer, solver: Solver) -> None:
+    def _solve_and_refine(self, refine: Refiner, layer: Layer, dispatcher: Dispatcher) -> bool:
         """Refining changes the layer's output, so the real passes wait and copies go ahead."""
         scouts = [
             self.walk.launch(partial(_call, layer, batch, original), batch, original)
             for original, entries in ((False, layer.entries), (True, layer.original_entries))
             for batch in range(len(entries))
         ]
-        self._cross(layer.name, layer.targets, scouts, solver, None)
-        solver.codes = self.method.refine(layer, solver.take())
+        self._cross(layer.name, layer.targets, scouts, dispatcher, None)
+        refined = refine(layer, dispatcher.codes)
+        dispatcher.codes = refined or dispatcher.codes
+        return refined is not None
 
     def _cross(
         self,
         layer: str,
         targets: list[Target],
         passes: list[Pass],
-        solver: Solver,
+        dispatcher: Dispatcher,
         stored: CodeStore | None,
         chunk_done: Callable[[], None] = lambda: None,
     ) -> None:
@@ -121,7 +152,7 @@ class Scheduler:
         fused = self.walk.streamed.experts
         residuals = {n: r for n, r in self.residuals.items() if n in holders and stored is None}
         linear = [target for target in targets if target.kind != "expert"]
-        dense = Dense(self.walk.model, linear, self.shared, residuals, solver, stored)
+        dense = Dense(self.walk.model, linear, self.shared, residuals, dispatcher, stored)
         visited = set()
 
         def visit(name: str, waiting: list[Pass]) -> list[Tensor] | None:
@@ -134,7 +165,7 @@ class Scheduler:
                     "under. Use method=rtn."
                 )
             visited.add(name)
-            job = (holders.get(name, []), waiting, residuals.get(name), solver, stored)
+            job = (holders.get(name, []), waiting, residuals.get(name), dispatcher, stored)
             return FusedExperts(self.walk, name, *job).run(chunk_done)
 
         with dense.watching():
@@ -146,15 +177,14 @@ class Scheduler:
         for crossed in passes:
             crossed.seen.clear()
 
-    def _prepare(self, layer: Layer, solver: Solver) -> dict[str, Tensor]:
-        """Let the method edit the layer; what it changes and is not quantized must be written."""
+    def _prepare(self, prepare: Preparer, layer: Layer) -> tuple[set[str], dict[str, Tensor]]:
+        """The targets that the step reached, and the unquantized tensors that it changed."""
         streamed = self.walk.streamed
         coded = coded_sizes(self.walk.model, layer.targets)
         state = layer.module.state_dict(prefix=f"{layer.name}.")
         before = {name: t.clone() for name, t in state.items() if coded[name] < t.numel()}
         # One rank decides for all, which must go on from the very same weights.
-        scaled = self.method.prepare(layer) if self.ranks.index == 0 else set()
-        solver.scaled = self.ranks.union(scaled)
+        reached = self.ranks.union(prepare(layer) if self.ranks.index == 0 else set())
         self.ranks.follow_first(layer.module.parameters())
         self.ranks.follow_first(s.curvature for s in layer.sensitivities.values())
         floats: dict[str, Tensor] = {}
@@ -163,13 +193,13 @@ class Scheduler:
                 continue
             if coded[name]:
                 raise QuantplanError(
-                    f"{self.method.name} rescales all of {name}, but scheme.rules "
+                    f"{self.method} rescales all of {name}, but scheme.rules "
                     "skips some of its experts. Skip all of them or none."
                 )
             floats |= streamed.to_stored(name, tensor)
             # Later modules must be calibrated on the value as it is rounded for storage.
             streamed.restore(name, floats, floats.__getitem__)
-        return floats
+        return reached, floats
 
     def _restore_floats(self, layer: str, stored: CodeStore) -> None:
         streamed, keys = self.walk.streamed, set(stored.float_keys)

@@ -1,1 +1,1 @@
-"""Quantization methods: tensors in, tensors out."""
+"""Each method: its settings, and the steps that it is made of."""

@@ -1,66 +1,26 @@
 """AWQ: enlarge the weights of busy channels, then round to the nearest level of a clipped range."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from torch import Tensor
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
-from quantplan.grids.grid import as_columns, make_grid
-from quantplan.methods.base import Method, Solution, require_finite
-from quantplan.methods.gptq import search_scales
-from quantplan.solvers.hessian import estimate
-from quantplan.solvers.products import output_energy
-from quantplan.solvers.statistics import Statistics
-from quantplan.stream.layer import Layer
-from quantplan.targets import Scheme
-from quantplan.transforms.scaling import WIDEST, Channels, rescale
+from quantplan.methods.base import CLOSED, Method
+
+if TYPE_CHECKING:
+    from quantplan.methods.steps import Steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, config=CLOSED)
 class Awq(Method):
     name: ClassVar[str] = "awq"
-    prepares: ClassVar[bool] = True
 
-    exponents: int = 10  # how many to try, evenly from 0 (no scaling) toward 1
+    # How many to try, evenly from 0 (no scaling) toward 1.
+    exponents: Annotated[int, Field(ge=1, le=100, strict=True)] = 10
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_between("exponents", 1, 100, int)
+    def build(self) -> "Steps":
+        from quantplan.methods.steps import Steps
+        from quantplan.solvers.nearest import SearchAndRound
+        from quantplan.transforms.factors import ScaleByActivations
 
-    def prepare(self, layer: Layer) -> set[str]:
-        return rescale(layer, self._factors)
-
-    def _factors(self, channels: Channels) -> Tensor:
-        """The power of each channel's size under which rounding hurts the outputs least."""
-        fold, w, statistics, scheme = channels
-        h = estimate(statistics).h
-        d = h.diagonal(dim1=1, dim2=2)
-        size = fold.pool(d).sqrt()
-        size /= size.log().mean().exp()
-
-        def loss(factors: Tensor) -> float:
-            spread = fold.spread(factors)[:, None]
-            scaled = w * spread
-            grid = make_grid(scheme, scaled)
-            _, errors = grid.round(scaled, search_scales(scaled, d / spread.T**2, grid))
-            return output_energy(errors / spread, h).sum().item()
-
-        powers = (size ** (i / self.exponents) for i in range(self.exponents))
-        return min((power.clamp(1 / WIDEST, WIDEST) for power in powers), key=loss)
-
-    def solve(
-        self,
-        weight: Tensor,
-        statistics: Statistics | None,
-        scheme: Scheme,
-        amax: Tensor | None = None,
-    ) -> Solution:
-        assert statistics is not None
-        require_finite(weight, "weights")
-        moment, h, _, fallback = estimate(statistics)
-        w = as_columns(weight)
-        grid = make_grid(scheme, w, amax)
-        scales = search_scales(w, h.diagonal(dim1=1, dim2=2), grid)
-        levels, errors = grid.round(w, scales)
-        error, energy = output_energy(errors, moment), output_energy(w, moment)
-        return Solution(grid.encode(levels, scales), [0.0] * len(w), error, energy, fallback)
+        return Steps(prepare=ScaleByActivations(self.exponents), solver=SearchAndRound())

@@ -1,102 +1,31 @@
-"""GPTQ aimed at the original model's outputs, so that each module corrects earlier ones.
+"""GPTQ aimed at the original model's outputs, so that each module corrects earlier ones."""
 
-With x, r the original model's input and residual stream, and x', r' those of the model quantized
-so far: V = W + mean((α W (x − x') + β (r − r')) x'ᵀ) H⁻¹.
-"""
+from typing import TYPE_CHECKING, Annotated, ClassVar
 
-from dataclasses import dataclass
-from typing import ClassVar, Self
+from pydantic import Field
+from pydantic.dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
-from quantplan.methods.base import require_finite
+from quantplan.methods.base import CLOSED, Method, Share
 from quantplan.methods.gptq import Gptq
-from quantplan.solvers.hessian import Hessian
-from quantplan.solvers.products import add_gram, add_product
-from quantplan.solvers.statistics import Statistics, gated
 
-AMPLE_TOKENS_PER_COLUMN = 16
+if TYPE_CHECKING:
+    from quantplan.methods.steps import Steps
 
 
-@dataclass(frozen=True)
-class Drift(Gptq):
+@dataclass(frozen=True, kw_only=True, config=CLOSED)
+class Drift(Method):
     name: ClassVar[str] = "drift"
-    follows_original: ClassVar[bool] = True
 
-    alpha: float = 0.75  # how much of the error in a module's input to correct
-    beta: float = 0.75  # how much of the error in the residual stream
-    ridge: float = 10.0  # extra damping of the correction, in units of columns / tokens
+    damping: Share = Gptq.damping
+    alpha: Share = 0.75  # how much of the error in a module's input to correct
+    beta: Share = 0.75  # how much of the error in the residual stream
+    # Extra damping of the correction, in units of columns / tokens.
+    ridge: Annotated[float, Field(ge=0, le=1000, strict=True)] = 10.0
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.require_between("alpha", 0, 1)
-        self.require_between("beta", 0, 1)
-        self.require_between("ridge", 0, 1000)
+    def build(self) -> "Steps":
+        from quantplan.methods.steps import Steps
+        from quantplan.solvers.drift import Correction
+        from quantplan.solvers.second_order import SecondOrder
 
-    def statistics(self, weight: Tensor) -> Statistics:
-        return DriftStatistics(weight, self.alpha, self.beta)
-
-    def aim(self, w: Tensor, statistics: Statistics, hessian: Hessian) -> Tensor:
-        assert isinstance(statistics, DriftStatistics)
-        cross = statistics.cross(w)
-        require_finite(cross, "inputs")
-        return w + hessian.solve(cross, self.ridge * statistics.overfit())
-
-
-class DriftStatistics(Statistics):
-    """Adds Σ x' (α W (x − x') + β (r − r'))ᵀ, gathered in whichever form takes less work."""
-
-    def __init__(self, weight: Tensor, alpha: float, beta: float) -> None:
-        super().__init__(weight)
-        count, rows, columns = weight.shape
-        self._weight, self._alpha, self._beta = weight, alpha, beta
-        self._with_outputs = self._gram.new_zeros(count, columns, rows)
-        # Σ x' (x − x')ᵀ costs K² a token, and W is applied once at the end. For a wide matrix it
-        # is cheaper to apply W to each token, and gather that along with the residual.
-        self._with_inputs = torch.zeros_like(self._gram) if columns <= rows else None
-
-    def _sum(
-        self,
-        index: int,
-        x: Tensor,
-        original: Tensor | None,
-        residual: Tensor | None,
-        weights: Tensor | None,
-    ) -> None:
-        ours = gated(x, weights)
-        add_gram(self._gram[index], ours)
-        missing = None if residual is None else self._beta * residual
-        if original is not None and self._with_inputs is not None:
-            add_product(self._with_inputs[index], ours, gated(original - x, weights))
-        elif original is not None:
-            lost = self._alpha * ((original - x) @ self._weight[index].T.to(x.dtype))
-            missing = lost if missing is None else missing + lost
-        if missing is not None:
-            add_product(self._with_outputs[index], ours, gated(missing, weights).to(x.dtype))
-
-    def sums(self) -> list[Tensor]:
-        return [t for t in (self._gram, self._with_outputs, self._with_inputs) if t is not None]
-
-    def part(self, stack: slice, rows: slice) -> Self:
-        part = super().part(stack, rows)
-        part._with_outputs = self._with_outputs[stack, :, rows]
-        part._with_inputs = None if self._with_inputs is None else self._with_inputs[stack]
-        return part
-
-    def overfit(self) -> Tensor:
-        """Columns / tokens [E]: the share of pure noise that a fit would take for signal.
-
-        Errors in a residual, or in the wide output of a nonlinearity, are mostly beyond prediction.
-        The correction of any other matrix is nearly all signal, until tokens are few.
-        """
-        share = self._gram.shape[1] / self._gram.new_tensor(self.tokens).clamp(min=1)
-        noisy = self._with_outputs.flatten(1).any(1)
-        return share.where(noisy, (share - 1 / AMPLE_TOKENS_PER_COLUMN).clamp(min=0))
-
-    def cross(self, w: Tensor) -> Tensor:
-        """The mean [E, K, N], given the weight as columns."""
-        total = self._with_outputs
-        if self._with_inputs is not None:
-            total = torch.baddbmm(total, self._with_inputs, w, alpha=self._alpha)
-        return self.mean(total)
+        correction = Correction(self.alpha, self.beta, self.ridge)
+        return Steps(solver=SecondOrder(self.damping, correction))

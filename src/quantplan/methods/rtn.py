@@ -1,33 +1,21 @@
 """Round to nearest: no data, no search."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
-from torch import Tensor
+from pydantic.dataclasses import dataclass
 
-from quantplan.grids.grid import as_columns, make_grid
-from quantplan.methods.base import Method, Solution, require_finite
-from quantplan.solvers.statistics import Statistics
-from quantplan.targets import Scheme
+from quantplan.methods.base import CLOSED, Method
+
+if TYPE_CHECKING:
+    from quantplan.methods.steps import Steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, config=CLOSED)
 class Rtn(Method):
     name: ClassVar[str] = "rtn"
-    calibrated: ClassVar[bool] = False
 
-    def solve(
-        self,
-        weight: Tensor,
-        statistics: Statistics | None,
-        scheme: Scheme,
-        amax: Tensor | None = None,
-    ) -> Solution:
-        """With no inputs to go by, errors are reported for white inputs."""
-        require_finite(weight, "weights")
-        w = as_columns(weight)
-        grid = make_grid(scheme, w, amax)
-        scales = grid.plain()
-        levels, errors = grid.round(w, scales)
-        error, energy = errors.square().sum(1), w.square().sum(1)
-        return Solution(grid.encode(levels, scales), [0.0] * len(w), error, energy, [None] * len(w))
+    def build(self) -> "Steps":
+        from quantplan.methods.steps import Steps
+        from quantplan.solvers.nearest import RoundToNearest
+
+        return Steps(solver=RoundToNearest())

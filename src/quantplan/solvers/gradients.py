@@ -1,4 +1,4 @@
-"""Sums the gradients at a module's outputs, batch by batch, into its sensitivity."""
+"""Sums the gradients at a module's outputs, batch by batch, into their Fisher matrix."""
 
 import torch
 from torch import Tensor
@@ -11,28 +11,28 @@ PANEL = 1024  # the most outputs whose curvature is held together, so that it gr
 
 class Gradients:
     def __init__(self) -> None:
-        self._sizes: list[Tensor] = []
+        self._norms: list[Tensor] = []
         self.gram = torch.empty(0)
 
     def add(self, gradient: Tensor) -> None:
         """Count [T, N]."""
         gradient = gradient.nan_to_num(0, 0, 0)
-        if not self._sizes:
+        if not self._norms:
             outputs = gradient.shape[1]
             size = next(n for n in range(PANEL, 0, -1) if outputs % n == 0)
             self.gram = torch.zeros(outputs // size, size, size, device=gradient.device)
         norms = gradient.norm(dim=1, dtype=torch.float32)
-        self._sizes.append(norms)
+        self._norms.append(norms)
         evened = (gradient * norms.clamp(min=1e-30).rsqrt()[:, None]).to(gradient.dtype)
         for total, panel in zip(self.gram, evened.split(self.gram.shape[1], 1), strict=True):
             add_gram(total, panel)
 
-    def sizes(self, windows: int, length: int) -> Tensor | None:
+    def norms(self, windows: int, length: int) -> Tensor | None:
         """|g| [windows, length] on the host; None unless every token gave one gradient."""
-        sizes = torch.cat(self._sizes).cpu() if self._sizes else torch.empty(0)
-        return sizes.view(windows, length) if len(sizes) == windows * length else None
+        norms = torch.cat(self._norms).cpu() if self._norms else torch.empty(0)
+        return norms.view(windows, length) if len(norms) == windows * length else None
 
-    def result(self, sizes: Tensor) -> Sensitivity:
+    def result(self, norms: Tensor) -> Sensitivity:
         """Given |g| [windows, length] of all the tokens that `gram` has counted."""
         curvature = mirror(self.gram) / self.gram.diagonal(dim1=1, dim2=2).mean()
-        return Sensitivity(curvature.cpu(), sizes / sizes.mean())
+        return Sensitivity(curvature.cpu(), norms / norms.mean())

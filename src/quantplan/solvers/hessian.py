@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantplan.methods.base import require_finite
+from quantplan.solvers.base import require_finite
 from quantplan.solvers.statistics import Statistics
 
 RETRY_DAMPINGS = (0.01, 0.1, 1.0)
@@ -39,12 +39,15 @@ class Hessian:
     def unsort(self, columns: Tensor) -> Tensor:
         return take(columns, self.order.argsort())
 
-    def solve(self, mean: Tensor, ridge: Tensor) -> Tensor:
-        """(H + λI + ridge · I)⁻¹ times a measured mean [E, K, N]; zero where that has no factor."""
+    def solve(self, mean: Tensor, ridge: Tensor) -> tuple[Tensor, list[bool]]:
+        """(H + λI + ridge · I)⁻¹ times a measured mean [E, K, N], and where that succeeded.
+
+        A matrix with no sound factor gets zeros.
+        """
         damping = ridge + ridge.new_tensor(self.damping)
         m, sound = _cholesky(self.estimate.h, damping[:, None])
         solved = torch.cholesky_solve(mean * self.estimate.unit, m)
-        return solved.where(sound[:, None, None], 0)
+        return solved.where(sound[:, None, None], 0), sound.tolist()
 
 
 def take(columns: Tensor, order: Tensor) -> Tensor:
@@ -53,17 +56,17 @@ def take(columns: Tensor, order: Tensor) -> Tensor:
     return columns.flatten(0, 1).index_select(0, (order + first).flatten()).view_as(columns)
 
 
-def factor(statistics: Statistics, damping: float, together: int = 1) -> Hessian:
+def factor(statistics: Statistics, damping: float, run: int = 1) -> Hessian:
     """Factor each matrix's moment, raising its damping in bounded steps until that succeeds.
 
-    The busiest columns come first, and each run of `together` columns stays in one piece.
+    Columns go in act-order, the busiest first; each `run` neighbouring ones stay in one piece.
     """
     estimated = estimate(statistics)
     h, fallback = estimated.h, list(estimated.fallback)
-    runs = h.diagonal(dim1=1, dim2=2).unflatten(1, (-1, together))
+    runs = h.diagonal(dim1=1, dim2=2).unflatten(1, (-1, run))
     first = runs.mean(2, keepdim=True).argsort(dim=1, descending=True, stable=True)
     within = runs.argsort(descending=True, stable=True).take_along_dim(first, 1)
-    order = (first * together + within).flatten(1)
+    order = (first * run + within).flatten(1)
     # Cholesky in the opposite order is, reversed, the factorization that the sweep needs.
     rising = order.flip(1)
     h = take(h, rising).gather(2, rising[:, None].expand_as(h))

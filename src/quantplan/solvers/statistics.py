@@ -1,7 +1,7 @@
 """Second moments of a module's inputs, summed batch by batch."""
 
 import copy
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -13,6 +13,14 @@ PRIOR_TOKENS_PER_COLUMN = 1 / 8
 """What the prior of an expert counts for. With fewer tokens than that, the expert is starved."""
 
 
+class ResidualError(NamedTuple):
+    """The residual stream that a module adds to, in units of the module's output."""
+
+    gap: Tensor  # [T, N], the original model's minus ours
+    norms: Tensor  # [T], of ours
+    median: Tensor  # of those norms over all tokens, whichever module they go to
+
+
 class Statistics:
     """Σ x xᵀ for each matrix of a stack [E, N, K], in float32."""
 
@@ -21,7 +29,7 @@ class Statistics:
         self.tokens = [0] * count
         self.prior: Tensor | None = None  # [K, K], of any scale: the pooled inputs of all experts
         self.sensitivity: Sensitivity | None = None  # of a single matrix, to weigh its tokens by
-        self._routed = False
+        self.routed = False  # whether its tokens came with gates
         self._gram = torch.zeros(count, columns, columns, device=weight.device)
 
     def add(
@@ -29,21 +37,17 @@ class Statistics:
         index: int,
         x: Tensor,
         original: Tensor | None = None,
-        residual: Tensor | None = None,
+        residual: ResidualError | None = None,
         weights: Tensor | None = None,
-        discount: Tensor | None = None,
     ) -> None:
         """Count inputs x [T, K] of matrix `index`, each by the square of its gate `weights` [T].
 
-        For methods that follow the original model, `original` [T, K] is that model's input and
-        `residual` [T, N] its residual stream minus ours. `discount` [T] scales the weights down,
-        unless the loss's own sensitivity to each token is known.
+        `original` [T, K] is the original model's input. It and `residual` are given where the
+        method needs the original model.
         """
-        self._routed |= weights is not None
+        self.routed |= weights is not None
         if self.sensitivity is not None:
             weights = self.sensitivity.weights(self.tokens[index], len(x)).sqrt()
-        elif discount is not None:
-            weights = discount if weights is None else weights * discount
         self.tokens[index] += len(x)
         self._sum(index, x, original, residual, weights)
 
@@ -52,7 +56,7 @@ class Statistics:
         index: int,
         x: Tensor,
         original: Tensor | None,
-        residual: Tensor | None,
+        residual: ResidualError | None,
         weights: Tensor | None,
     ) -> None:
         add_gram(self._gram[index], gated(x, weights))
@@ -78,7 +82,7 @@ class Statistics:
 
     def shrinkage(self) -> list[float]:
         """The share of the prior in each estimate: 0 for a dense module that saw any token."""
-        routed = self._routed or self.prior is not None
+        routed = self.routed or self.prior is not None
         worth = PRIOR_TOKENS_PER_COLUMN * self._gram.shape[-1] * routed
         seen = self._gram.diagonal(dim1=1, dim2=2).any(-1).tolist()
         return [worth / (worth + n) if s else 1.0 for n, s in zip(self.tokens, seen, strict=True)]

@@ -1,6 +1,6 @@
 """How much the model's predictions depend on one module's outputs.
 
-With g a token's gradient there, the curvature Σ g gᵀ ⊗ x xᵀ in the module's weights is taken as
+With g a token's gradient there, the Fisher matrix Σ g gᵀ ⊗ x xᵀ of the module's weights is taken as
 (Σ g gᵀ / |g|) ⊗ (Σ |g| x xᵀ). Weights of |g|² would let a few dozen tokens decide everything.
 """
 

@@ -1,1 +1,1 @@
-"""Edits to a model's weights that keep its function."""
+"""Work on a whole layer or model: edits that keep its function, and the training of scales."""

@@ -19,7 +19,7 @@ from quantplan.plan.definition import EffectivePlan
 from quantplan.stream.layer import coded_sizes
 from quantplan.targets import Target
 from quantplan.transforms.probe import matrix_of, norm_readers, template, watching
-from quantplan.transforms.rotation import Layout, Rotation
+from quantplan.transforms.rotation import Rotation, Wiring
 
 TOLERANCE = 1e-3  # of the twin's logits
 
@@ -39,9 +39,9 @@ class RotatedModel(StreamedModel):
         self._require_alone()
         with torch.no_grad():
             twin = build_twin(self.model.config, trust_remote_code)
-            layout = _exact_layout(twin, plan, self.layers(plan.decoder_prefixes), self.head())
+            wiring = _exact_wiring(twin, plan, self.layers(plan.decoder_prefixes), self.head())
         plain = super().read
-        self._rotation = Rotation(self.model, layout, lambda name: plain([name])[name])
+        self._rotation = Rotation(self.model, wiring, lambda name: plain([name])[name])
 
     def _require_alone(self) -> None:
         """The twin cannot vouch for parts that text does not pass through."""
@@ -80,30 +80,30 @@ def _refusal(reason: str) -> QuantplanError:
     return QuantplanError(f"This model cannot be rotated: {reason}. Set method.rotate=false.")
 
 
-def _exact_layout(twin: Any, plan: EffectivePlan, layers: list[str], head: str) -> Layout:
+def _exact_wiring(twin: Any, plan: EffectivePlan, layers: list[str], head: str) -> Wiring:
     if (final_norm := plan.definition.pre_lm_head_norm_module) is None:
         raise _refusal("its definition names no pre_lm_head_norm_module")
-    layout = Layout(plan.module_plan, head, final_norm)
+    wiring = Wiring(plan.module_plan, head, final_norm)
     with ExitStack() as hooks:
-        watch = (watching(twin.get_submodule(layer), layout.plan) for layer in layers)
+        watch = (watching(twin.get_submodule(layer), wiring.plan) for layer in layers)
         seen = [hooks.enter_context(watcher) for watcher in watch]
         expected = _logits(twin)
     norms = [final_norm]
     for layer, seen_there in zip(layers, seen, strict=True):
         module = twin.get_submodule(layer)
-        _require_single_roles(module, layout)
-        layout.readers[layer] = {}
-        for norm, readers in norm_readers(module, layout.plan, seen_there).items():
+        _require_single_roles(module, wiring)
+        wiring.readers[layer] = {}
+        for norm, readers in norm_readers(module, wiring.plan, seen_there).items():
             if not readers:
                 raise _refusal(f"no projection reads {norm}, so its gain has nowhere to go")
-            layout.readers[layer] |= dict.fromkeys(readers, f"{layer}.{norm}")
+            wiring.readers[layer] |= dict.fromkeys(readers, f"{layer}.{norm}")
             norms.append(f"{layer}.{norm}")
-        layout.writers.update(_writers(module, layout, layer, twin.get_input_embeddings()))
-    layout.offsets.update({name: _offset(name, twin.get_submodule(name)) for name in norms})
+        wiring.writers.update(_writers(module, wiring, layer, twin.get_input_embeddings()))
+    wiring.offsets.update({name: _offset(name, twin.get_submodule(name)) for name in norms})
 
-    # A gate or a norm on the attention's values rules out turning them, but not the rest.
+    # A gate or a norm on the attention's values rules out rotating them, but not the rest.
     state = twin.state_dict()
-    for attempt in (layout, replace(layout, turn_values=False)):
+    for attempt in (wiring, replace(wiring, rotate_values=False)):
         rotation = Rotation(twin, attempt, state.__getitem__)
         for name in filter(rotation.changes, state):
             put(twin, name, rotation.apply(name, state[name]))
@@ -114,15 +114,15 @@ def _exact_layout(twin: Any, plan: EffectivePlan, layers: list[str], head: str) 
     raise _refusal("something besides its norms and projections touches the residual stream")
 
 
-def _writers(module: Any, layout: Layout, layer: str, embedding: Any) -> Iterator[str]:
+def _writers(module: Any, wiring: Wiring, layer: str, embedding: Any) -> Iterator[str]:
     """By role; without one, as in a state-space mixer, whatever could write to the stream."""
     for path, child in module.named_modules():
         if is_experts(child):
-            yield template(layout.plan, path)
+            yield template(wiring.plan, path)
         elif (matrix := matrix_of(child)) is not None:
-            roles, declared = layout.plan.roles(path), template(layout.plan, path)
+            roles, declared = wiring.plan.roles(path), template(wiring.plan, path)
             fits = (
-                len(matrix) == embedding.weight.shape[1] and declared not in layout.readers[layer]
+                len(matrix) == embedding.weight.shape[1] and declared not in wiring.readers[layer]
             )
             if {"o", "down"}.intersection(roles) or (fits and not roles):
                 yield declared
@@ -132,10 +132,10 @@ def _logits(twin: Any) -> Tensor:
     return twin(input_ids=twin_tokens(), use_cache=False).logits
 
 
-def _require_single_roles(layer: Any, layout: Layout) -> None:
+def _require_single_roles(layer: Any, wiring: Wiring) -> None:
     holders = defaultdict(list)
     for path, module in layer.named_modules():
-        for role in layout.plan.roles(path) if matrix_of(module) is not None else ():
+        for role in wiring.plan.roles(path) if matrix_of(module) is not None else ():
             holders[path.rpartition(".")[0], role].append(path)
     for (_, role), paths in holders.items():
         if len(paths) > 1:

@@ -1,4 +1,4 @@
-"""Turn the residual stream by a seeded orthogonal matrix R, folded into the weights as they load.
+"""Rotate the residual stream by a seeded orthogonal matrix R, folded into the weights as they load.
 
 An RMS norm without a gain commutes with R. So each gain moves into the norm's readers, which become
 W diag(gain) R, and whatever writes to the stream becomes Rᵀ W. Values turn within each head too.
@@ -20,7 +20,7 @@ SEED = 0
 
 
 @dataclass(frozen=True)
-class Turn:
+class ModuleRotation:
     """What happens to one module."""
 
     reads: str | None = None  # the norm whose gain it takes over
@@ -31,7 +31,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Wiring:
     """What a forward pass of the twin showed. It holds for a model of any size."""
 
     plan: ModulePlan
@@ -40,60 +40,66 @@ class Layout:
     readers: dict[str, dict[str, str]] = field(default_factory=dict)  # layer -> template -> norm
     writers: set[str] = field(default_factory=set)  # templates
     offsets: dict[str, int] = field(default_factory=dict)  # norm -> its gain less its weight
-    turn_values: bool = True
+    rotate_values: bool = True
 
 
 class Rotation:
     """The rotated form of any tensor of `model`, given a way to `read` unrotated ones."""
 
-    def __init__(self, model: Any, layout: Layout, read: Callable[[str], Tensor]) -> None:
-        self._model, self._layout, self._read = model, layout, read
+    def __init__(self, model: Any, wiring: Wiring, read: Callable[[str], Tensor]) -> None:
+        self._model, self._wiring, self._read = model, wiring, read
         embedding = model.get_input_embeddings()
         self._embedding = next(n for n, module in model.named_modules() if module is embedding)
-        self._turns = {layout.head: Turn(reads=layout.final_norm)}
-        for layer in layout.readers:
-            self._turns |= {name: turn for name, turn in self._turns_in(layer) if turn != Turn()}
+        self._rotations = {wiring.head: ModuleRotation(reads=wiring.final_norm)}
+        for layer in wiring.readers:
+            self._rotations |= {
+                name: rotation
+                for name, rotation in self._rotations_in(layer)
+                if rotation != ModuleRotation()
+            }
 
-    def _turns_in(self, layer: str) -> Iterator[tuple[str, Turn]]:
-        plan, root = self._layout.plan, self._model.get_submodule(layer)
+    def _rotations_in(self, layer: str) -> Iterator[tuple[str, ModuleRotation]]:
+        plan, root = self._wiring.plan, self._model.get_submodule(layer)
         for path, module in root.named_modules():
             roles, fused = plan.roles(path), experts.is_experts(module)
             if not fused and matrix_of(module) is None:
                 continue
             declared = template(plan, path)
-            turn = Turn(self._layout.readers[layer].get(declared), declared in self._layout.writers)
+            rotation = ModuleRotation(
+                self._wiring.readers[layer].get(declared), declared in self._wiring.writers
+            )
             attention = root.get_submodule(path.rpartition(".")[0])
-            head = getattr(attention, "head_dim", 0) * self._layout.turn_values
+            head = getattr(attention, "head_dim", 0) * self._wiring.rotate_values
             if head and "o" in roles:
-                turn = replace(turn, attends=True, head=head)
+                rotation = replace(rotation, attends=True, head=head)
             elif head and "v" in roles:
                 # In a fused projection the values come last, and as many keys before them.
                 queries = attention.config.num_attention_heads * head if "q" in roles else 0
                 values = (len(matrix_of(module)) - queries) // (1 + ("k" in roles))  # type: ignore[arg-type]
-                turn = replace(turn, values=values, head=head)
-            yield f"{layer}.{path}", turn
+                rotation = replace(rotation, values=values, head=head)
+            yield f"{layer}.{path}", rotation
 
     def changes(self, name: str) -> bool:
         owner, _, leaf = name.rpartition(".")
-        if turn := self._turns.get(owner):
+        if rotation := self._rotations.get(owner):
             if leaf in ("bias", "down_proj_bias"):
-                return turn.writes or turn.values > 0
+                return rotation.writes or rotation.values > 0
             return leaf in ("weight", "gate_up_proj", "up_proj", "down_proj")
-        return leaf == "weight" and (owner == self._embedding or owner in self._layout.offsets)
+        return leaf == "weight" and (owner == self._embedding or owner in self._wiring.offsets)
 
     def apply(self, name: str, tensor: Tensor) -> Tensor:
         if not self.changes(name):
             return tensor
         owner, _, leaf = name.rpartition(".")
-        if owner in self._layout.offsets:
-            return torch.full_like(tensor, 1 - self._layout.offsets[owner])
+        if owner in self._wiring.offsets:
+            return torch.full_like(tensor, 1 - self._wiring.offsets[owner])
         tensor, module = tensor.clone(), self._model.get_submodule(owner)
         if owner == self._embedding:
-            _turn_rows(tensor, tensor.shape[1])
+            _rotate_rows(tensor, tensor.shape[1])
         elif leaf.endswith("bias"):
-            _turn_outputs(tensor, self._turns[owner])
+            _rotate_outputs(tensor, self._rotations[owner])
         elif leaf == "weight":
-            self._edit(linears.oriented(module, tensor), self._turns[owner])
+            self._edit(linears.oriented(module, tensor), self._rotations[owner])
         else:
             self.edit_experts(owner, experts.split(module, leaf, tensor))
         return tensor
@@ -101,32 +107,37 @@ class Rotation:
     def edit_experts(self, owner: str, stacks: dict[str, Tensor]) -> None:
         """Rotate experts [E, outputs, inputs], by projection, in place."""
         for projection, stack in stacks.items():
-            turn = (
-                Turn(writes=True) if projection == "down_proj" else Turn(self._turns[owner].reads)
+            rotation = (
+                ModuleRotation(writes=True)
+                if projection == "down_proj"
+                else ModuleRotation(self._rotations[owner].reads)
             )
             for matrix in stack:
-                self._edit(matrix, turn)
+                self._edit(matrix, rotation)
 
-    def _edit(self, matrix: Tensor, turn: Turn) -> None:
+    def _edit(self, matrix: Tensor, rotation: ModuleRotation) -> None:
         exact = matrix.float()  # the same memory, if it is float32 already
-        if turn.reads:
-            gain = self._read(f"{turn.reads}.weight").float() + self._layout.offsets[turn.reads]
-            _turn_rows(exact.mul_(gain), len(gain))
-        if turn.attends:
-            _turn_rows(exact, turn.head)
-        _turn_outputs(exact.T, turn)
+        if rotation.reads:
+            gain = (
+                self._read(f"{rotation.reads}.weight").float()
+                + self._wiring.offsets[rotation.reads]
+            )
+            _rotate_rows(exact.mul_(gain), len(gain))
+        if rotation.attends:
+            _rotate_rows(exact, rotation.head)
+        _rotate_outputs(exact.T, rotation)
         matrix.copy_(exact)
 
 
-def _turn_outputs(tensor: Tensor, turn: Turn) -> None:
+def _rotate_outputs(tensor: Tensor, rotation: ModuleRotation) -> None:
     """In place, for a tensor [..., outputs]."""
-    if turn.writes:
-        _turn_rows(tensor, tensor.shape[-1])
-    if turn.values:
-        _turn_rows(tensor[..., -turn.values :], turn.head)
+    if rotation.writes:
+        _rotate_rows(tensor, tensor.shape[-1])
+    if rotation.values:
+        _rotate_rows(tensor[..., -rotation.values :], rotation.head)
 
 
-def _turn_rows(tensor: Tensor, size: int) -> None:
+def _rotate_rows(tensor: Tensor, size: int) -> None:
     """Multiply each run of `size` entries along the last axis by R, in place."""
     r = _orthogonal(size, tensor.device)
     for rows in torch.atleast_2d(tensor).split(2**13):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from quantplan.grids.grid import as_columns
-from quantplan.methods.base import NonFinite, require_finite
+from quantplan.grids.base import as_columns
+from quantplan.solvers.base import NonFinite, require_finite
 from quantplan.solvers.products import output_energy
 from quantplan.solvers.statistics import Statistics
 from quantplan.stream.layer import Layer

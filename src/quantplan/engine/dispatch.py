@@ -1,4 +1,6 @@
-"""Hands stacks of matrices to the method, and keeps the codes and the record of each."""
+"""Hands stacks of matrices to the solver, and keeps the codes and the record of each."""
+
+from collections.abc import Container
 
 from torch import Tensor
 
@@ -6,18 +8,37 @@ from quantplan.engine.journal import Record
 from quantplan.engine.ranks import Ranks
 from quantplan.errors import QuantplanError
 from quantplan.grids.codes import Codes
-from quantplan.methods.base import Method, NonFinite, Solution
+from quantplan.methods.steps import Steps
+from quantplan.solvers.base import Needs, NonFinite, Solution
 from quantplan.solvers.statistics import Statistics
 from quantplan.stream.sensitivity import Sensitivity
 from quantplan.targets import Target
 
 
-class Solver:
-    def __init__(self, method: Method, ranks: Ranks, sensitivities: dict[str, Sensitivity]) -> None:
-        self.method, self.ranks, self.sensitivities = method, ranks, sensitivities
+class Dispatcher:
+    """Serves one layer."""
+
+    def __init__(
+        self, method: str, steps: Steps, ranks: Ranks, sensitivities: dict[str, Sensitivity]
+    ) -> None:
+        self._method, self._steps = method, steps
+        self.ranks, self.sensitivities = ranks, sensitivities
         self.codes: dict[str, Codes] = {}  # solved, and not yet taken
         self.records: list[Record] = []
-        self.scaled: set[str] = set()  # the targets that the method's `prepare` reached
+
+    def statistics(self, weight: Tensor) -> Statistics | None:
+        """An empty record of the inputs of `weight` [E, N, K], if the solver needs any."""
+        return self._steps.solver.statistics(weight) if self.calibrated else None
+
+    @property
+    def calibrated(self) -> bool:
+        return Needs.INPUTS in self._steps.solver.needs
+
+    def note(self, fallback: str, names: Container[str]) -> None:
+        """Record that a step passed these targets by, unless worse happened to them."""
+        for record in self.records:
+            if record["name"] in names and record["fallback"] is None:
+                record["fallback"] = fallback
 
     def solve(
         self,
@@ -35,7 +56,7 @@ class Solver:
         if statistics is not None:
             self.ranks.reduce(statistics)
         try:
-            solution = self.ranks.solve(self.method, weight, statistics, first.scheme, amax)
+            solution = self.ranks.solve(self._steps.solver, weight, statistics, first.scheme, amax)
         except NonFinite as error:
             raise QuantplanError(
                 f"{first.name} cannot be quantized: {error}. Check the checkpoint for damaged "
@@ -59,14 +80,13 @@ class Solver:
         self, target: Target, solution: Solution, index: int, rows: slice, tokens: int
     ) -> Record:
         error, energy = (t[index, rows].sum().item() for t in (solution.error, solution.energy))
-        unscaled = self.method.prepares and target.name not in self.scaled
-        fallback = solution.fallback[index] or ("unscaled" if unscaled else None)
+        fallback = solution.fallback[index]
         return {
             "name": target.name,
             "layer": target.layer,
             "path": target.path,
             "expert": target.expert,
-            "method": "rtn" if fallback == "rounding" else self.method.name,
+            "method": "rtn" if fallback == "rounding" else self._method,
             "tokens": tokens,
             "damping": float(solution.damping[index]),
             "error": error / energy if energy else 0.0,

@@ -2,25 +2,40 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from quantplan.grids.codes import Codes
-from quantplan.grids.grid import GRIDS
+from quantplan.solvers.base import Needs
 from quantplan.stream.layer import Layer, hidden_of
 
 HELD_OUT = 8  # one batch in this many judges the result, and is not trained on
 CHECKS = 4
 
 
+@dataclass(frozen=True)
+class TrainScales:
+    needs: ClassVar[Needs] = Needs.INPUTS | Needs.ORIGINAL | Needs.FISHER
+    missed: ClassVar[str] = "untrained"
+    least_batches: ClassVar[int] = 16  # it takes a step for each batch, and holds some out
+
+    steps: int
+    learning_rate: float
+
+    def __call__(self, layer: Layer, codes: dict[str, Codes]) -> dict[str, Codes] | None:
+        return distill_scales(layer, codes, self.steps, self.learning_rate) if self.steps else codes
+
+
 def distill_scales(
     layer: Layer, codes: dict[str, Codes], steps: int, learning_rate: float
-) -> dict[str, Codes]:
+) -> dict[str, Codes] | None:
     """The codes that did best on held-out batches, which may be the ones given.
 
-    Scales are judged as they will be stored. The layer is left as it was found.
+    Scales are judged as they will be stored. The layer is left as it was found. None if there
+    is no batch to train on, or no Fisher matrix to measure the loss by.
     """
     generator = torch.Generator().manual_seed(layer.seed)
     batches = torch.randperm(len(layer.entries), generator=generator).tolist()
@@ -28,8 +43,8 @@ def distill_scales(
     held_out, training = batches[:cut], batches[cut : cut + steps]
     sensitivity = layer.sensitivities.get(layer.name)
     idle_ranks = layer.pooled(torch.tensor([0 if training else 1], device=layer.device))
-    if idle_ranks or not (steps and sensitivity):
-        return codes
+    if idle_ranks or sensitivity is None:
+        return None
     wanted = {b: _output(layer, b, original=True).cpu() for b in (*held_out, *training)}
 
     width = sensitivity.curvature.shape[:2].numel()
@@ -45,14 +60,14 @@ def distill_scales(
             layer.matrix(target).copy_(candidate[target.name].dequantize())
         return layer.pooled(torch.stack([loss(batch) for batch in held_out]).double().sum()).item()
 
-    logs = {name: torch.zeros_like(c.steps()) for name, c in codes.items()}
+    logs = {name: torch.zeros_like(c.unit_factors()) for name, c in codes.items()}
     optimizer = torch.optim.Adam(logs.values(), learning_rate, betas=(0.8, 0.99), eps=1e-12)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
     with _borrowed(layer) as parameters:
         best, least = codes, judge(codes)
         for step in range(steps):
             for target in layer.targets:
-                layer.matrix(target).copy_(_weights(codes[target.name], logs[target.name]))
+                layer.matrix(target).copy_(codes[target.name].dequantize(logs[target.name].exp()))
             with torch.enable_grad():
                 # Unscaled, float16 gradients underflow; Adam does not mind their size.
                 batch = training[step % len(training)]
@@ -67,7 +82,7 @@ def distill_scales(
             optimizer.step()
             schedule.step()
             if (step + 1) * CHECKS // steps > step * CHECKS // steps:
-                stored = {name: _rescaled(c, logs[name].exp()) for name, c in codes.items()}
+                stored = {name: c.rescaled(logs[name].exp()) for name, c in codes.items()}
                 if (judged := judge(stored)) < least:
                     best, least = stored, judged
     return best
@@ -76,14 +91,6 @@ def distill_scales(
 def _output(layer: Layer, batch: int, original: bool = False) -> Tensor:
     args, kwargs = layer.inputs(batch, original)
     return hidden_of(layer.module.forward(*args, **kwargs))
-
-
-def _weights(codes: Codes, logs: Tensor) -> Tensor:
-    return (codes.levels() * (codes.steps() * logs.exp())[..., None]).flatten(-2)
-
-
-def _rescaled(codes: Codes, factors: Tensor) -> Codes:
-    return replace(codes, scales=GRIDS[codes.scheme.grid].rescaled(codes, factors))
 
 
 @contextmanager

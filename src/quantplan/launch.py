@@ -1,0 +1,108 @@
+"""One call on several processes, as torchrun would start them, leaving the caller's as it was.
+
+The caller starts an agent, and the agent this machine's ranks. torch's launcher changes the
+environment and the signal handlers of the process that it runs in, so that is not the caller's.
+"""
+
+import logging
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import psutil
+
+from quantplan.errors import QuantplanError
+from quantplan.heap import limit_pools, reuse_freed_memory
+
+COMMAND = (sys.executable, "-P", "-m", "quantplan.launch")
+ADVICE = "Mend what it reported above, if anything, and run again: finished layers are kept."
+
+
+def launch(work: Callable[[], None], ranks: int, nodes: int, rendezvous: str | None) -> None:
+    """Call `work`, which must pickle, in `ranks` new processes. One that fails stops them all.
+
+    Each of `nodes` machines makes the same call, and they meet at `rendezvous`, a HOST:PORT.
+    """
+    threads = max(1, _cores() // ranks)
+    defaults = {"OMP_NUM_THREADS": str(threads)}
+    if nodes == 1:
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "work").write_bytes(pickle.dumps(work))
+        command = [*COMMAND, "agent", name, str(ranks), str(nodes), rendezvous or "127.0.0.1:0"]
+        # The agent stops when its input closes, which happens however this process ends.
+        with subprocess.Popen(command, stdin=subprocess.PIPE, env=defaults | os.environ) as agent:
+            status = agent.wait()
+        if status:
+            # The first fault is the cause; other ranks then fail for want of that one.
+            faults = sorted(folder.glob("fault-*"), key=lambda path: path.stat().st_mtime_ns)
+            ended = f"The launcher of the ranks ended with status {status}. {ADVICE}"
+            raise QuantplanError(faults[0].read_text() if faults else ended)
+
+
+def _cores() -> int:
+    """Those that torch would use: the physical ones, as far as this process may run on them."""
+    allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
+    return min(filter(None, (allowed, psutil.cpu_count(logical=False))), default=1)
+
+
+def _agent(folder: Path, ranks: int, nodes: int, rendezvous: str) -> None:
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.launcher import LaunchConfig, elastic_launch
+
+    def stop_with_the_caller() -> None:
+        os.read(0, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_the_caller, daemon=True).start()
+    logging.disable(logging.ERROR)  # it would say at length what the caller says in a line
+    config = LaunchConfig(
+        min_nodes=nodes,
+        max_nodes=nodes,
+        nproc_per_node=ranks,
+        run_id="quantplan",
+        rdzv_backend="c10d",
+        rdzv_endpoint=rendezvous,
+        local_addr="127.0.0.1" if nodes == 1 else None,
+        max_restarts=0,
+    )
+    try:
+        elastic_launch(config, COMMAND[0])(*COMMAND[1:], "rank", str(folder))
+    except ChildFailedError as error:
+        rank, failure = error.get_first_failure()
+        _fail(folder, f"Rank {rank} ended with status {failure.exitcode}. {ADVICE}")
+    except SignalException as error:
+        sys.exit(128 + error.sigval)
+
+
+def _rank(folder: Path) -> None:
+    limit_pools()
+    reuse_freed_memory()
+    try:
+        pickle.loads((folder / "work").read_bytes())()
+    except QuantplanError as error:
+        _fail(folder, str(error))
+
+
+def _fail(folder: Path, message: str) -> None:
+    """Leave the message for the caller. It appears whole, though this process may be stopped."""
+    draft = folder / f"draft-{os.getpid()}"
+    draft.write_text(message)
+    draft.rename(folder / f"fault-{os.getpid()}")
+    sys.exit(1)
+
+
+if __name__ == "__main__":
+    role, where, *rest = sys.argv[1:]
+    if role == "agent":
+        _agent(Path(where), int(rest[0]), int(rest[1]), rest[2])
+    else:
+        _rank(Path(where))
