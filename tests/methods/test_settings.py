@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 import yaml
@@ -29,10 +30,10 @@ def test_bad_settings_are_refused(name, setting, value):
 
 
 @pytest.mark.parametrize("name", METHODS)
-def test_a_conf_file_leaves_the_defaults_to_the_method(name):
-    assert yaml.safe_load((project_root() / f"conf/method/{name}.yaml").read_text()) == {
-        "name": name
-    }
+def test_the_conf_file_lists_the_methods_own_defaults(name):
+    """Hydra overrides only the keys that it has been shown."""
+    settings = yaml.safe_load((project_root() / f"conf/method/{name}.yaml").read_text())
+    assert settings == {"name": name} | asdict(METHODS[name]())
 
 
 def test_settings_are_read_without_torch():
