@@ -11,6 +11,7 @@ from quantplan.data import generated
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
 from quantplan.errors import QuantplanError
+from quantplan.model.generation import sample
 
 FAMILIES = [
     "llama",
@@ -30,7 +31,7 @@ def test_each_token_is_its_draws_quantile_under_a_forward_with_no_cache(model_ty
     model = tiny_model(model_type)
     model.generation_config = GenerationConfig(eos_token_id=list(range(256)), repetition_penalty=9)
     draws = torch.rand(3, 20, generator=torch.Generator().manual_seed(0))
-    tokens = generated.sample(model, torch.tensor([1]), draws, [], iter(()))
+    tokens = sample(model, torch.tensor([1]), draws, [], iter(()))
     ids = torch.cat([torch.ones(3, 1, dtype=torch.int64), tokens[:, :-1]], dim=1)
     probability = model(ids, use_cache=False).logits.double().softmax(-1)
     upper = probability.cumsum(-1).gather(-1, tokens[..., None])[..., 0]
@@ -41,7 +42,7 @@ def test_each_token_is_its_draws_quantile_under_a_forward_with_no_cache(model_ty
 def test_the_cache_grows_in_place():
     model, places = tiny_model(), []
     model.register_forward_hook(lambda *call: places.append(call[2].cache.layers[0].keys))
-    generated.sample(model, torch.tensor([1]), torch.full((2, 6), 0.5), [], iter(()))
+    sample(model, torch.tensor([1]), torch.full((2, 6), 0.5), [], iter(()))
     assert len({keys.data_ptr() for keys in places[1:]}) == 1
 
 
@@ -84,7 +85,30 @@ def test_the_cache_has_room_for_a_prefix_that_the_model_adds():
     model, prompt = tiny_model("cpmant"), torch.tensor([5])
     stock = model.generate(prompt[None], max_new_tokens=2, return_dict_in_generate=True)
     assert stock.cache.get_seq_length() > 6
-    assert generated.sample(model, prompt, torch.full((2, 5), 0.5), [], iter(())).shape == (2, 5)
+    assert sample(model, prompt, torch.full((2, 5), 0.5), [], iter(())).shape == (2, 5)
+
+
+@pytest.mark.parametrize("kind", ["host", "gpu"])
+def test_running_out_of_memory_is_not_called_a_failure_to_generate(weights, monkeypatch, kind):
+    def forward(*_, **__):
+        if kind == "gpu":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        torch.empty(1 << 60, dtype=torch.uint8)
+
+    monkeypatch.setattr(torch.nn.Embedding, "forward", forward)
+    with pytest.raises(RuntimeError, match="memory"):
+        make_tokens(weights, Request("generated", 1, 8, 0), "calibration")
+
+
+def test_a_model_that_computes_nan_is_not_pointed_to_a_file(tmp_path):
+    weights = open_weights(tiny_checkpoint(tmp_path, rms_norm_eps=-1e9))
+    with pytest.raises(QuantplanError, match=r"^The source model computes NaN.*copy of it\.$"):
+        make_tokens(weights, Request("generated", 1, 8), "calibration")
+
+
+def test_passages_that_overrun_their_window_count_as_cut(weights):
+    record = make_tokens(weights, Request("generated", 2, 130, 0), "calibration")[1]
+    assert (record["rows"]["cut"], record["tokens_cut"]) == (2, 2)  # 65 + 1 + 65 tokens in each
 
 
 def test_a_class_whose_generate_fails_is_pointed_to_a_file(tmp_path):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -66,6 +67,14 @@ def test_typed_csv_files(tmp_path):
 
 def test_a_long_csv_field(tmp_path):
     assert read(tmp_path, "a.csv", "text\n" + "x" * 200_000) == ("text", ["x" * 200_000])
+
+
+@pytest.mark.parametrize("content", ["text\na\n", "body\na\n", "messages\nnot a chat\n"])
+def test_the_callers_csv_limit_stays(tmp_path, content):
+    before = csv.field_size_limit(12345)
+    with suppress(QuantplanError):
+        read(tmp_path, "a.csv", content)
+    assert csv.field_size_limit(before) == 12345
 
 
 def test_a_stream_is_its_text_in_pieces_that_end_with_a_line(tmp_path, monkeypatch):

@@ -1,39 +1,74 @@
-"""Data files to rows: texts, or conversations."""
+"""Data files to rows: texts, or chats."""
 
 import csv
 import io
 import json
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from quantplan.data.request import STREAMS
-from quantplan.errors import QuantplanError, some
+from quantplan.data.request import STREAMS, source_name
+from quantplan.data.rows import Cells, Row, find_columns, has_column, to_row
+from quantplan.errors import QuantplanError
 
-Row = str | list[dict[str, Any]]  # a blank row is ""
-Cells = tuple[str, Iterable[tuple[str, Any]]]  # a column's name, and each value with its place
+Table = tuple[str | None, list[Row]]  # the columns that gave rows, and the rows
+Records = Iterable[tuple[str, Cells]]  # each row's place, and its cells
 
-CHAT_COLUMNS = ("messages", "conversations")
-COLUMNS = (*CHAT_COLUMNS, "text", "content")  # in order of preference
-ROLES = ("system", "developer", "user", "assistant", "tool")
-ROLE_ALIASES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 PIECE = 1 << 21  # characters; a tokenizer needs hundreds of bytes for each that it gets at once
 TITLE_LINES = 20  # how far down a CSV file's header may be
 
 
-def read_rows(path: Path, column: str | None = None) -> tuple[str | None, list[Row]]:
-    """The column that was read, and its rows. A text stream has no column and is one row."""
+def read_rows(path: Path, column: str | None = None) -> Table:
+    """The columns that were read, and their rows. A text stream has none, and comes in pieces."""
     suffix = path.suffix.lower()
     if suffix in STREAMS:
         return None, list(_pieces(_text(path)))
-    reader = {".jsonl": _jsonl, ".csv": _csv, ".parquet": _parquet}[suffix]
-    name, cells = reader(path, column)
-    name = _plain(name)
-    return name, [_row(value, name, f"{path.name}, {place}") for place, value in cells]
+    if suffix == ".jsonl":
+        return _table(_jsonl(path, column), column)
+    if suffix == ".csv":
+        with _long_fields():
+            return _table(_csv(path, column), column)
+    with parquet_errors(path.name), pq.ParquetFile(path) as file:
+        return read_groups(file, range(file.num_row_groups), column, path.name)
+
+
+def read_groups(
+    file: pq.ParquetFile, groups: Iterable[int], column: str | None, name: str
+) -> Table:
+    """The rows of some row groups of a Parquet file."""
+    return _table(_parquet(file, groups, column, name), column)
+
+
+def join(tables: Iterable[Table]) -> Table:
+    """The rows of several tables, one after another."""
+    tables = list(tables)
+    columns = [name for names, _ in tables if names for name in names.split(", ")]
+    return ", ".join(dict.fromkeys(columns)) or None, [row for _, rows in tables for row in rows]
+
+
+@contextmanager
+def parquet_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if isinstance(error, MemoryError):
+            raise
+        raise QuantplanError(f"{name} is damaged or not Parquet. Download it again.") from None
+
+
+def _table(records: Records, column: str | None) -> Table:
+    names: dict[str | None, None] = {}  # a set that keeps its order
+    rows = []
+    for where, cells in records:
+        name, row = to_row(cells, column, where)
+        rows.append(row)
+        names[name] = None
+    return ", ".join(filter(None, names)), rows
 
 
 def _text(path: Path) -> str:
@@ -48,53 +83,44 @@ def _text(path: Path) -> str:
 
 
 def _pieces(text: str) -> Iterator[str]:
-    """A long stream in parts, so that only those that are needed get tokenized."""
-    lines = io.StringIO(text)
-    while piece := lines.read(PIECE):
-        yield piece + lines.readline(PIECE)
+    """A long stream in parts that end with a line, where there is one to end with."""
+    start = 0
+    while start < len(text):
+        stop = text.find("\n", start + PIECE, start + 2 * PIECE) + 1 or start + 2 * PIECE
+        yield text[start:stop]
+        start = stop
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
-def _matches(names: Iterable[str], column: str | None) -> list[str]:
-    """Those of `names` that spell the wanted column, in any letter case."""
-    wanted = (_plain(column),) if column else COLUMNS
-    found = ([name for name in names if _plain(name) == one] for one in wanted)
-    return next(filter(None, found), [])
-
-
-def _column(names: list[str], column: str | None, where: object) -> str:
-    match _matches(names, column):
-        case [name]:
-            return name
-        case [name, *_]:
-            raise QuantplanError(f"{where} has more than one column {name!r}. Rename the others.")
-    raise QuantplanError(
-        f"{where} has no column {column or ' or '.join(COLUMNS)}; it has "
-        f"{some((repr(name[:30]) for name in names), 8) or 'none'}. "
-        "Name one in calibration.column or evaluation.column."
-    )
-
-
-def _jsonl(path: Path, column: str | None) -> Cells:
-    name, cells = column, []
+def _jsonl(path: Path, column: str | None) -> Records:
+    source, keys = source_name(path), None
+    names: dict[str, str] = {}
     for number, line in enumerate(_text(path).split("\n"), 1):
         if not line.strip():
             continue
+        where = f"{source}, line {number}"
         try:
             record = json.loads(line)
         except (ValueError, RecursionError):
             record = None
         if not isinstance(record, dict):
             raise QuantplanError(
-                f"{path.name}, line {number} is not a JSON object. "
-                'Write one to a line, such as {"text": "..."}.'
+                f'{where} is not a JSON object. Write one to a line, such as {{"text": "..."}}.'
             )
-        name = _column(list(record), name, f"{path.name}, line {number}")
-        cells.append((f"line {number}", record[name]))
-    return name or "", cells
+        if record.keys() != keys:
+            # A line with no text at all is told which column the lines above it have.
+            wanted = column if has_column(record, column) else column or next(iter(names), None)
+            keys, names = set(record), find_columns(list(record), wanted, where)
+        yield where, {plain: record[name] for plain, name in names.items()}
+
+
+@contextmanager
+def _long_fields() -> Iterator[None]:
+    """The csv module refuses a long document, by a limit that the whole process shares."""
+    before = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(before)
 
 
 def _ends_in_header(lines: list[str], separator: str, column: str | None) -> bool:
@@ -104,11 +130,10 @@ def _ends_in_header(lines: list[str], separator: str, column: str | None) -> boo
         len(row) == len(rows[-1]) and sum(map(bool, row)) > 1 and any(following)
         for row, following in pairwise(rows)
     )
-    return bool(_matches(rows[-1], column)) and not begun
+    return has_column(rows[-1], column) and not begun
 
 
-def _csv(path: Path, column: str | None) -> Cells:
-    csv.field_size_limit(2**31 - 1)  # the default refuses a long document
+def _csv(path: Path, column: str | None) -> Records:
     lines = io.StringIO(_text(path)).readlines()
     # The header is the first line that names the column, and shows which separator is in use.
     headers = (
@@ -127,55 +152,40 @@ def _csv(path: Path, column: str | None) -> Cells:
     )
     try:
         header = next(reader, [])
-        name = _column(header, column, path.name)
-        cells = []
+        places = {
+            plain: header.index(name)
+            for plain, name in find_columns(header, column, path.name).items()
+        }
         for fields in reader:
             filled = "".join(fields).strip()
             if filled and len(fields) != len(header):
                 raise csv.Error(f"{len(fields)} fields, where the header has {len(header)}")
-            value = fields[header.index(name)] if filled else ""
-            cells.append((f"line {above + reader.line_num}", value))
+            cells = {name: fields[place] if filled else "" for name, place in places.items()}
+            yield f"{path.name}, line {above + reader.line_num}", cells
     except csv.Error as error:
         raise QuantplanError(
             f"{path.name}, line {above + reader.line_num}: {error}. Give each row every column, "
             f"and put text that holds {separator!r} or a line break in double quotes."
         ) from None
-    return name, cells
 
 
-def _parquet(path: Path, column: str | None) -> Cells:
-    try:
-        with pq.ParquetFile(path) as file:
-            name = _column(file.schema_arrow.names, column, path.name)
-            values = file.read([name])[name].to_pylist()
-    except (pa.ArrowException, OSError):
-        raise QuantplanError(f"{path} is damaged or not Parquet. Download it again.") from None
-    return name, ((f"row {number}", value) for number, value in enumerate(values, 1))
+def _parquet(file: pq.ParquetFile, groups: Iterable[int], column: str | None, name: str) -> Records:
+    names = find_columns(file.schema_arrow.names, column, name)
+    sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+    firsts = list(accumulate(sizes, initial=1))
+    for group in groups:
+        table = file.read_row_group(group, list(names.values()))
+        values = zip(*(table[stored].to_pylist() for stored in names.values()), strict=True)
+        for number, cells in enumerate(values, firsts[group]):
+            yield f"{name}, row {number}", dict(zip(names, map(_unpadded, cells), strict=True))
 
 
-def _row(value: Any, column: str, where: str) -> Row:
-    if value is None or value == [] or (isinstance(value, str) and not value.strip()):
-        return ""
-    if isinstance(value, str) and column not in CHAT_COLUMNS:
-        return value
-    try:
-        messages = json.loads(value) if isinstance(value, str) else value
-        chat = [_message(message) for message in messages]
-    except (ValueError, TypeError, KeyError, AttributeError):
-        raise QuantplanError(
-            f"{where}: {column} is {str(value)[:40]!r}. Give text, or for a chat a JSON list "
-            'such as [{"role": "user", "content": "..."}].'
-        ) from None
-    # Many templates pass over a role that they do not know, and its text would be lost.
-    if unknown := [message["role"] for message in chat if message["role"] not in ROLES]:
-        raise QuantplanError(f"{where} has the role {unknown[0]!r}. Use {', '.join(ROLES)}.")
-    return chat
-
-
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    # Parquet gives each message the fields of all, and templates act on a field's presence.
-    fields = {_plain(name): value for name, value in message.items() if value is not None}
-    role = _plain(fields.pop("from", None) or fields["role"])
-    if not fields.keys() & {"content", "value", "tool_calls"}:
-        raise KeyError("content")
-    return {"content": fields.pop("value", "")} | fields | {"role": ROLE_ALIASES.get(role, role)}
+def _unpadded(value: Any) -> Any:
+    """Parquet gives each object the fields of all, as nulls, which a template would print."""
+    if isinstance(value, list):
+        return list(map(_unpadded, value))
+    if isinstance(value, dict):
+        # A message keeps its null content, or it would look like one that names its text otherwise.
+        kept = ("content", "value") if "role" in value or "from" in value else ()
+        return {k: _unpadded(v) for k, v in value.items() if v is not None or k in kept}
+    return value

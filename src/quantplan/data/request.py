@@ -11,6 +11,9 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 GENERATED = "generated"
+MEMORY = "data in memory"
+MEMORY_FILE = "quantplan-memory.jsonl"
+MEMORY_HEAD_FILE = "quantplan-memory-head.jsonl"  # of an iterator that was not read to its end
 HUB = "hf://datasets/"
 STREAMS = (".txt", ".raw")
 SUFFIXES = (*STREAMS, ".jsonl", ".csv", ".parquet")
@@ -42,6 +45,12 @@ def check_source(source: str) -> Path | None:
     if not path.stat().st_size:
         raise QuantplanError(f"{source} is empty. Give a file with text in it.")
     return path
+
+
+def source_name(path: Path) -> str:
+    """What records and messages call a data file. Its folder is private, and is left out."""
+    names = {MEMORY_FILE: MEMORY, MEMORY_HEAD_FILE: f"{MEMORY} (its first rows)"}
+    return names.get(path.name, path.name)
 
 
 def default_samples(owners: "pa.Table", length: int) -> int:

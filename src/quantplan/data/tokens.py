@@ -1,6 +1,5 @@
 """From a data source to stored windows of tokens, with a record of what was used."""
 
-from collections.abc import Iterable
 from pathlib import Path
 from random import Random
 from typing import Any
@@ -11,10 +10,11 @@ from torch import Tensor
 
 from quantplan.artifacts import read_table, write_json, write_table
 from quantplan.checkpoint.weights import Weights
-from quantplan.data.datasets import hub_files
+from quantplan.data.datasets import Dataset
 from quantplan.data.encoder import Encoder
 from quantplan.data.generated import generate
-from quantplan.data.request import GENERATED, Request, check_source
+from quantplan.data.readers import read_rows
+from quantplan.data.request import GENERATED, Request, check_source, source_name
 from quantplan.data.windows import pack
 from quantplan.errors import QuantplanError
 from quantplan.model.shell import load_config
@@ -40,19 +40,21 @@ def make_tokens(
             f"{role}.length is {request.length}, but the model has {limit} positions. Lower it."
         )
     encoder = Encoder(folder, trust_remote_code)
-    random = Random(f"{role} {request.seed}")  # so one seed gives the two roles different text
 
     if request.source == GENERATED:
-        seed = random.getrandbits(63)
+        # The role is in the seed, so that one seed gives the two roles different text.
+        seed = Random(f"{role} {request.seed}").getrandbits(63)
         device = torch.device(device)
-        windows, count = generate(weights, encoder, request, role, seed, device, trust_remote_code)
-        rows = {"total": count, "used": count, "blank": 0, "cut": 0, "dropped": 0}
+        windows, record = generate(weights, encoder, request, role, seed, device, trust_remote_code)
         source = GENERATED
-        record = {"column": None, "chat_template": False, "rows": rows, "tokens_cut": 0}
+    elif file:
+        source = source_name(file)
+        windows, record = pack([read_rows(file, request.column)], encoder, request, role)
     else:
-        files: Iterable[Path]
-        source, files = (file.name, [file]) if file else hub_files(request.source)
-        windows, record = pack(files, encoder, request, role, random)
+        dataset = Dataset(request)
+        source = dataset.source
+        windows, record = pack(dataset.tables(), encoder, request, role)
+        record["files"] = sorted(dataset.opened)
 
     if (largest := int(windows.max())) >= config.vocab_size:
         raise QuantplanError(

@@ -1,0 +1,77 @@
+"""Sampling from a whole model, through transformers' `generate` and its attention cache."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.cache_utils import DynamicLayer
+
+from quantplan.errors import QuantplanError
+
+
+def sample(
+    model: Any, prompt: Tensor, draws: Tensor, banned: list[int], ticks: Iterator[int]
+) -> Tensor:
+    """Continue `prompt` [P] by one token for each uniform draw [B, T]; returns those, [B, T].
+
+    Stock `generate` drives the steps, since it knows every architecture's state. Its two costs
+    are replaced: a random number for each vocabulary entry, and a copy of the cache at each step.
+    """
+
+    def choose(ids: Tensor, logits: Tensor) -> Tensor:
+        step = ids.shape[1] - len(prompt)
+        logits[:, banned] = -math.inf
+        cumulative = torch.softmax(logits, -1, out=logits).cumsum_(-1)
+        if cumulative[:, -1].isnan().any():
+            raise QuantplanError("The source model computes NaN. Use an undamaged copy of it.")
+        point = draws[:, step, None] * cumulative[:, -1:]
+        token = torch.searchsorted(cumulative, point, right=True).clamp_(max=logits.shape[1] - 1)
+        next(ticks, None)
+        return logits.zero_().scatter_(1, token, 1.0)  # which greedy decoding then picks
+
+    def reserve(module: nn.Module, inputs: object, output: Any) -> None:
+        layers = getattr(output.get("cache"), "layers", [])
+        for index, layer in enumerate(layers):
+            if type(layer) is DynamicLayer and layer.get_seq_length():
+                layers[index] = _ReservedLayer(layer, draws.shape[1])
+
+    # The checkpoint's own settings would stop at an end token, or penalize repetition.
+    model.generation_config = GenerationConfig(max_new_tokens=draws.shape[1], do_sample=False)
+    ids = prompt.repeat(len(draws), 1)
+    with model.register_forward_hook(reserve):
+        ids = model.generate(ids, attention_mask=torch.ones_like(ids), logits_processor=[choose])
+    return ids[:, len(prompt) :]
+
+
+class _ReservedLayer(DynamicLayer):
+    """A layer's keys and values [B, heads, T, D], growing inside room that is set aside once."""
+
+    def __init__(self, layer: DynamicLayer, steps: int) -> None:
+        self.__dict__ = vars(layer).copy()
+        self.room = [
+            nn.functional.pad(held, (0, 0, 0, steps)) for held in (layer.keys, layer.values)
+        ]
+
+    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start = self.get_seq_length()
+        stop = start + keys.shape[-2]
+        for room, new in zip(self.room, (keys, values), strict=True):
+            room[..., start:stop, :] = new
+        self.keys, self.values = (room[..., :stop, :] for room in self.room)
+        return self.keys, self.values
+
+
+def cached_per_token(model: Any) -> int:
+    """The numbers that the attention cache keeps for one token, over all layers."""
+    return sum(map(_cached_by_layer, model.config.get_text_config().per_layer_config))
+
+
+def _cached_by_layer(config: Any) -> int:
+    """What a layer of plain attention would keep; other kinds keep about as many or fewer."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    return 2 * shared * width

@@ -1,0 +1,169 @@
+"""A chat's tokens are those of `apply_chat_template` on the messages that a server would pass."""
+
+import csv
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from tiny import tiny_tokenizer
+
+from quantplan.data.readers import read_rows
+from quantplan.data.request import Request
+from quantplan.data.tokens import make_tokens
+from quantplan.errors import QuantplanError
+
+
+def template(content, arguments="c.function.arguments | tojson"):
+    return (
+        "{% if tools %}{{ tools | tojson }}{% endif %}{% for m in messages %}[{{ m.role }}]"
+        + content
+        + "{% for c in m.tool_calls %}{{ c.function.name }}{{ "
+        + arguments
+        + " }}{% endfor %}{% endfor %}"
+    )
+
+
+EACH_PART = "{% for p in m.content %}({{ p.text }}){% endfor %}"
+STRINGS, PARTS = template("{{ m.content }}"), template(EACH_PART)
+BOTH = template("{% if m.content is string %}{{ m.content }}{% else %}" + EACH_PART + "{% endif %}")
+BY_ROLE = template(
+    "{% if m.role == 'system' %}{{ m.content }}{% else %}" + EACH_PART + "{% endif %}"
+)
+
+
+def say(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+def call(arguments):
+    return [{"id": "1", "type": "function", "function": {"name": "f", "arguments": arguments}}]
+
+
+def tool(argument):
+    schema = {"type": "object", "properties": {argument: {"type": "string"}}}
+    return [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+
+
+def save(path, rows):
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    elif path.suffix == ".parquet" and path.stem != "strings":
+        pq.write_table(pa.table({name: [row.get(name) for row in rows] for name in names}), path)
+    else:
+        write = repr if path.stem == "pandas" else json.dumps
+        cells = [{k: write(v) if isinstance(v, list) else v for k, v in r.items()} for r in rows]
+        if path.suffix == ".parquet":
+            pq.write_table(pa.table({n: [row.get(n) for row in cells] for n in names}), path)
+        else:
+            with path.open("w", newline="") as file:
+                csv.writer(file).writerows([names, *([row.get(n) for n in names] for row in cells)])
+    return path
+
+
+@pytest.fixture
+def check(retokenized, tmp_path):
+    """`served` has, for each row, its text or the arguments of `apply_chat_template`."""
+
+    def compare(text, rows, served, name="a.jsonl", column=None):
+        tokenizer = tiny_tokenizer()
+        tokenizer.chat_template = text
+        expected = "".join(
+            row if isinstance(row, str) else tokenizer.apply_chat_template(*row, tokenize=False)
+            for row in served
+        )
+        ids = tokenizer(expected)["input_ids"]
+        request = Request(str(save(tmp_path / name, rows)), 1, len(ids), None, column)
+        windows, record = make_tokens(retokenized(tokenizer), request, "calibration")
+        assert tokenizer.decode(windows[0]) == expected
+        assert (windows[0].tolist(), record["tokens_cut"]) == (ids, 0)
+        return record
+
+    return compare
+
+
+@pytest.mark.parametrize(
+    ("text", "contents"),
+    [
+        (STRINGS, ["s", "a\nb", "c", ""]),
+        (template("{{ '' + m.content }}"), ["s", "a\nb", "c", ""]),
+        (PARTS, [parts("s"), parts("a", "b"), parts("c"), []]),
+        (BOTH, [parts("s"), parts("a", "b"), "c", ""]),
+        (BY_ROLE, ["s", parts("a", "b"), parts("c"), []]),
+    ],
+    ids=["prints", "concatenates", "parts", "both", "by role"],
+)
+def test_content_takes_the_form_that_the_template_wants(check, text, contents):
+    roles = ["system", "user", "assistant", "assistant"]
+    given = list(map(say, roles, [parts("s"), parts("a", "b"), "c", None]))
+    check(text, [{"messages": given}], [(list(map(say, roles, contents)),)])
+
+
+FILES = ["a.jsonl", "a.parquet", "strings.parquet", "a.csv", "pandas.csv"]
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("encode", [json.dumps, dict], ids=["openai", "objects"])
+def test_tools_system_and_arguments(check, name, encode):
+    def chat(content, arguments):
+        reply = say("assistant", content, tool_calls=call(arguments))
+        return [say("user", "go"), reply, say("tool", "42", tool_call_id="1")]
+
+    rows = [{"system": x, "tools": tool(x), "messages": chat(None, encode({x: "é"}))} for x in "xy"]
+    served = [([say("system", x), *chat("", {x: "é"})], tool(x)) for x in "xy"]
+    own = [say("system", "own"), say("user", "q"), say("assistant", None)]
+    rows.append({"system": "own", "messages": own})
+    check(STRINGS, rows, [*served, ([*own[:2], say("assistant", "")],)], name)
+
+
+def test_a_template_that_wants_arguments_as_a_string(check):
+    chat = [say("user", "go"), say("assistant", "", tool_calls=call('{"x": 1}'))]
+    check(template("{{ m.content }}", "'' + c.function.arguments"), [{"messages": chat}], [(chat,)])
+
+
+def test_tools_choose_the_template_that_is_named_for_them(check):
+    chat, templates = [say("user", "go")], {"default": "plain", "tool_use": STRINGS}
+    rows = [{"messages": chat, "tools": tool("x")}, {"messages": chat, "tools": []}]
+    check(templates, rows, [(chat, tool("x")), "plain"])
+
+
+@pytest.mark.parametrize("name", FILES[:4])
+def test_a_row_gives_whichever_column_it_has(check, name):
+    chat = [say("user", "q")]
+    rows = [{"messages": None, "text": "one"}, {"messages": chat, "text": "no"}, {"text": "two"}]
+    record = check(STRINGS, rows, ["one</s>", (chat,), "two</s>"], name)
+    assert (record["column"], record["chat_template"]) == ("text, messages", True)
+    assert (record["rows"]["used"], record["rows"]["blank"]) == (3, 0)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "strings.parquet"])
+@pytest.mark.parametrize(("column", "named"), [("conversation", 0), ("text", 0), ("dialog", 1)])
+def test_a_chat_in_a_string_is_a_chat_in_any_column(check, name, column, named):
+    chat, other = [say("user", "q"), say("assistant", "r")], '[{"role": "chef", "from": "Oslo"}]'
+    rows = [{column: chat}, {column: other}]
+    check(STRINGS, rows, [(chat,), other + "</s>"], name, column if named else None)
+
+
+def test_a_label_called_conversation_is_not_text(tmp_path):
+    rows = [{"conversation": "17", "text": "a"}, {"conversation": "18", "text": ""}]
+    assert read_rows(save(tmp_path / "a.csv", rows)) == ("text", ["a", ""])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [say("user", [{"type": "image_url"}])]}, "part of type 'image_url'"),
+        ({"messages": [say("assistant", "", tool_calls=call("{x"))]}, "'{x', which are not JSON"),
+        ({"messages": [say("user", "a")], "tools": "search"}, "tools is 'search'"),
+        ({"messages": [say("user", "a")], "system": 3}, "system is '3'"),
+        ({"text": '[{"role": "user", "content": "a"}, {"role": "assi'}, "text is .* JSON list"),
+    ],
+)
+def test_what_cannot_be_served_is_refused_by_its_line(tmp_path, row, message):
+    with pytest.raises(QuantplanError, match=f"a.jsonl, line 2.*{message}"):
+        read_rows(save(tmp_path / "a.jsonl", [{"text": "a"}, row]))
