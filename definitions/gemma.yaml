@@ -165,7 +165,7 @@ gguf:
         [intermediate_size] * (num_hidden_layers - num_kv_shared_layers)
         + [intermediate_size * (2 if use_double_wide_mlp else 1)] * num_kv_shared_layers
       attention.head_count_kv: layers | map(attribute='num_key_value_heads') | list
-      attention.sliding_window_pattern: layer_types | map('equals', 'sliding_attention') | list
+      attention.sliding_window_pattern: layers | map(attribute='slides') | list
       attention.shared_kv_layers: num_kv_shared_layers
       # The last layer always has full attention, and so the larger heads.
       attention.key_length: layers[-1].head_dim

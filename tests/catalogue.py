@@ -55,6 +55,9 @@ A type at `quantize` stops before any work under `format.loader=transformers`, a
 choices. vLLM has never been run on an export; `format.loader=vllm` applies its rules as read from
 its source.
 
+{gguf} types can be written as [GGUF](gguf.md). The table gives the architecture under which
+llama.cpp ran a tiny model of each, with the logits of transformers.
+
 Only text passes through a model: towers, projectors and prediction heads are kept as stored. So are
 routers, indexers and most projections with very few outputs. A note says where more than
 {share:.0%} of the decoder layers is kept, at the size of the type's default config.
@@ -74,6 +77,7 @@ def page():
     counts = Counter(map(level, SHIPPED))
     introduction = INTRODUCTION.format(
         shipped=len(SHIPPED),
+        gguf=len(REGISTRY.gguf_types()),
         stock=counts["stock reload"],
         share=NOTED_SHARE,
         drafted=len(DRAFTED),
@@ -81,11 +85,12 @@ def page():
         **counts,
     )
     lines = [introduction, "## With a definition\n"]
-    lines += ["| Type | File | Level | Note |\n|---|---|---|---|"]
+    lines += ["| Type | File | Level | GGUF | Note |\n|---|---|---|---|---|"]
     notes = [reasons(section) for section in (*LOWER, "kept", "notes")]
     for name in SHIPPED:
         note = " ".join(section[name] for section in notes if name in section)
-        lines.append(f"| `{name}` | {family(name)} | {level(name)} | {note} |")
+        gguf = f"`{found.name}`" if (found := REGISTRY.for_type(name).gguf.get(name)) else ""
+        lines.append(f"| `{name}` | {family(name)} | {level(name)} | {gguf} | {note} |")
     for section in ("not drafted", "left out"):
         lines += [f"\n## {section.capitalize()}\n", "| Types | Why |\n|---|---|"]
         for reason, names in CLAIMS[section].items():

@@ -1,7 +1,7 @@
 """reports/coverage.json: the real tensors and bytes of a checkpoint, by region and fate."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -80,10 +80,15 @@ def _weights_in(manifest: pa.Table, keys: set[str]) -> int:
 
 
 def count_coverage(
-    manifest: pa.Table, rows: Sequence[Row], declarations: Declarations, targets: Sequence[Target]
+    manifest: pa.Table,
+    rows: Sequence[Row],
+    declarations: Declarations,
+    targets: Sequence[Target],
+    left_out: Collection[str] = (),
 ) -> dict[str, Any]:
     """Each key counts once, however many modules it feeds."""
     fates, alike = _fates(rows, targets), defaultdict(list)
+    fates |= {key: (fates[key][0], "dropped") for key in left_out}
     shapes = pc.binary_join(manifest["shape"].cast(pa.list_(pa.string())), ", ")
     columns = (manifest["key"], manifest["dtype"], shapes, manifest["nbytes"])
     for key, dtype, shape, nbytes in zip(*(column.to_pylist() for column in columns), strict=True):

@@ -77,12 +77,14 @@ def dry_run(
     specs: Mapping[str, ModuleSpec],
     dtype: str,
     config: Config,
+    widened: int = 0,
 ) -> dict[str, Any]:
     weights = sum(target.rows * target.columns for target in targets)
     packed = sum(t.scheme.packed_bytes(t.rows, t.columns) for t in targets)
     output = (
         packed + bytes_of(coverage, "kept") + coverage["weights_to_decode"] * FLOAT_BYTES[dtype]
     )
+    output += widened * (4 - FLOAT_BYTES[dtype])
     codes = sum(t.scheme.unpacked_bytes(t.rows, t.columns) for t in targets)
     text = config.get("text_config") or config
     unlike = [target for target in targets if not target.expert]
@@ -101,7 +103,7 @@ def dry_run(
 
 def cautions(coverage: Mapping[str, Any]) -> list[str]:
     """What a reader of this audit must not miss."""
-    notes = []
+    notes = list(coverage.get("notes", ()))
     if not coverage["checked_against_model"]:
         notes.append(
             "Not checked against a real model: transformers has no class for this type, so the "
@@ -136,7 +138,8 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
     ]
     if unloaded := coverage["regions"].get("unloaded"):
         count = sum(cell["tensors"] for cell in unloaded.values())
-        lines.append(f"Never loaded     {count:,} tensors, carried over")
+        fate = "left out" if "dropped" in unloaded else "carried over"
+        lines.append(f"Never loaded     {count:,} tensors, {fate}")
     for rule in coverage["rules"]:
         lines.append(
             f"Rule {rule['match']!r} decides {rule['won']} of its {rule['matched']} matches"

@@ -1,12 +1,13 @@
 """`quantplan explain`: one name followed from the checkpoint to its owner, declaration and fate."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from quantplan.audit.coverage import collapsed
 from quantplan.audit.declarations import Declarations
+from quantplan.audit.holding import Holding
 from quantplan.audit.rows import Row, read_rows
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
@@ -107,8 +108,12 @@ def _declaration(
         yield "statistics", _sharing(row, spec, declarations, config)
 
 
-def _fate(row: Row, declarations: Declarations, targets: Mapping[str, Target] | None) -> str:
+def _fate(
+    row: Row, declarations: Declarations, targets: Mapping[str, Target] | None, holding: Holding
+) -> str:
     spec = declarations.of(row) if row.region == "decoder" else None
+    if row.key in holding.left_out:
+        return "dropped: the format cannot hold it"
     if "tied" in row.conversion:
         return f"tied: only {row.key} is stored"
     if targets and row.is_matrix and (target := targets.get(row.owner)):
@@ -123,6 +128,8 @@ def _fate(row: Row, declarations: Declarations, targets: Mapping[str, Target] | 
         return f"{kept}: the definition excludes it"
     if not row.is_matrix:
         return f"{kept}: only its owner's matrix is quantized"
+    if holding.widths.get(row.owner) == 1:
+        return f"{kept}: the format cannot hold it in blocks"
     return f"{kept}: a rule skips it" if targets else "to be quantized"
 
 
@@ -135,6 +142,7 @@ def explain(
     config: Config,
     request: SchemeRequest,
     limits: Limits | None,
+    find_holding: Callable[[], Holding] = Holding,
 ) -> str:
     """`key` may also be a runtime tensor, a module or a layer-relative path.
 
@@ -144,9 +152,10 @@ def explain(
     found = _lookup(key, rows)
     if not found:
         raise _absent(key, rows, declarations)
-    targets, stop = None, ""
+    targets, holding, stop = None, Holding(), ""
     try:
-        chosen, _ = validate(manifest, owners, definition, method, request, limits, config)
+        holding = find_holding()
+        chosen, _ = validate(manifest, owners, definition, method, request, limits, config, holding)
         targets = {target.name: target for target in chosen}
     except QuantplanError as error:
         stop = f"A run would stop here: {error}"
@@ -173,7 +182,7 @@ def explain(
             yield from _declaration(row, rows, declarations, config)
         elif entry := definition.find_outside(row.owner) or definition.find_outside(row.tensor):
             yield "declared", ":".join([f"outside: {entry.name}", *entry.flags])
-        yield "fate", _fate(row, declarations, targets)
+        yield "fate", _fate(row, declarations, targets, holding)
 
     groups: dict[tuple[str, str], list[Row]] = {}
     for row in found:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from quantplan.audit.coverage import count_coverage, model_dtype, summarize_rules
 from quantplan.audit.declarations import Declarations, check_declarations
 from quantplan.audit.estimate import dry_run
+from quantplan.audit.holding import Holding
 from quantplan.audit.rows import Row, read_rows, require_whole_keys
 from quantplan.audit.rules import SchemeRequest, match_rules, resolve_schemes
 from quantplan.errors import QuantplanError, some
@@ -85,11 +86,13 @@ def validate(
     request: SchemeRequest,
     limits: Limits | None,
     config: Config,
+    holding: Holding | None = None,
 ) -> tuple[list[Target], dict[str, Any]]:
     """The targets, by layer and then plan order, and reports/coverage.json.
 
-    Without `limits`, no format's restrictions apply.
+    Without `limits`, no format's restrictions apply. `holding` is what they give for this model.
     """
+    holding = holding or Holding()
     rows, declarations = read_rows(owners), Declarations(definition.effective(method))
     if lost := sorted(set(manifest["key"].to_pylist()) ^ {row.key for row in rows}):
         raise QuantplanError(
@@ -105,7 +108,10 @@ def validate(
         weight.setdefault(row.owner, row)
         keys[row.owner] += (row.key,)
 
-    candidates = {name: weight[name].columns for name, spec in specs.items() if spec.candidate}
+    widths = {name: holding.widths.get(name, row.columns) for name, row in weight.items()}
+    candidates = {
+        n: widths[n] for n, spec in specs.items() if spec.candidate and holding.widths.get(n) != 1
+    }
     head = _head(rows, definition)
     kept = {row.owner for row in rows if row.owner and row.owner not in candidates}
     matches = match_rules(request, candidates, head, sorted(kept))
@@ -154,7 +160,9 @@ def validate(
     if limits:
         limits.check(targets, weight)
 
-    coverage = count_coverage(manifest, rows, declarations, targets)
+    coverage = count_coverage(manifest, rows, declarations, targets, holding.left_out)
+    if holding.notes:
+        coverage["notes"] = list(holding.notes)
     coverage["rules"] = summarize_rules(request.rules, matches, winners)
-    coverage["dry_run"] = dry_run(coverage, targets, specs, dtype, config)
+    coverage["dry_run"] = dry_run(coverage, targets, specs, dtype, config, holding.widened)
     return targets, coverage

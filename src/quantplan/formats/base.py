@@ -1,7 +1,7 @@
 """What every format is given to write, and what it has to offer."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -33,6 +33,8 @@ class Quantized:
     layout: Sequence[str] = ()  # what the rehearsal chose
     rehearsal: bool = False  # a tiny twin, which has no tokenizer
     quiet: bool = False
+    trust_remote_code: bool = False
+    provenance: Mapping[str, Any] | None = None  # for a format that can hold it
 
     @property
     def targets(self) -> list[Target]:
@@ -63,6 +65,14 @@ class Format(ABC):
     @abstractmethod
     def write(self, model: Quantized, folder: Path) -> dict[str, list[str]]:
         """Fill the empty `folder`. Returns the names stored for each item, by its first key."""
+
+    def account(self, model: Quantized, item: Item, names: list[str]) -> Item:
+        """An item as the ledger lists it, once `write` has stored it under `names`."""
+        return item
+
+    def fit_twin(self, config: Any, definition: Definition | None) -> Any:
+        """The config of the twin that stands for the model in a rehearsal, given the usual one."""
+        return config
 
     @abstractmethod
     def recognizes(self, path: Path) -> bool:

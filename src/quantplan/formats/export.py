@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -49,6 +49,7 @@ def export(
     definition: Definition | None = None,
     rehearsal: bool = False,
     quiet: bool = False,
+    provenance: Mapping[str, Any] | None = None,
 ) -> pa.Table:
     """Write the checkpoint to the new folder `out`, and return the ledger of the source's keys.
 
@@ -67,10 +68,13 @@ def export(
     items.sort(key=lambda item: re.sub(r"\d+", lambda n: n[0].zfill(6), item.keys[0]))
     config = _model_config(weights, codes)
     model = Quantized(
-        weights, rows, items, store, config, definition, method, layout, rehearsal, quiet
+        *(weights, rows, items, store, config, definition, method, layout, rehearsal, quiet),
+        trust_remote_code=trust_remote_code,
+        provenance=provenance,
     )
     with _fresh_folder(out) as folder:
         written = writer.write(model, folder)
+        items = [writer.account(model, item, written[item.keys[0]]) for item in items]
         record = [
             {"key": key, "fate": item.fate, "reason": item.reason, "written": written[item.keys[0]]}
             for item in items

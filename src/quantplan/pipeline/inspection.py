@@ -38,15 +38,19 @@ def explain_key(model: str, revision: str | None, key: str, overrides: list[str]
     weights = _open(model, revision, settings.model, overrides)
     config = weights.checkpoint.config
     definition = load_definitions(own_definitions()).for_config(config)
+    trust = settings.model.trust_remote_code
+    owners = find_owners(weights, definition, trust)
+    accepted = limits(settings.format.name, settings.format.loader)
     return explain(
         key,
         weights.manifest,
-        find_owners(weights, definition, settings.model.trust_remote_code),
+        owners,
         definition,
         settings.method.name,
         config,
         settings.scheme,
-        limits(settings.format.name, settings.format.loader),
+        accepted,
+        lambda: accepted.holding(weights.checkpoint, definition, owners, trust),
     )
 
 

@@ -5,7 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+import pyarrow as pa
+
+from quantplan.audit.holding import Holding
+from quantplan.checkpoint.files import Checkpoint
 from quantplan.errors import QuantplanError, some
+from quantplan.plan.definition import Definition
 from quantplan.targets import Scheme, Target
 
 KINDS = {"linear": "linear modules", "conv1d": "Conv1D modules", "expert": "fused experts"}
@@ -43,6 +48,20 @@ class Limits:
         """The scheme to solve for. It differs by format only where the codes have to."""
         forced = self.grids[scheme.grid].changes if scheme.grid in self.grids else {}
         return replace(scheme, min_zero=0 if scheme.symmetric else self.min_zero, **forced)
+
+    def holding(
+        self,
+        checkpoint: Checkpoint,
+        definition: Definition,
+        owners: pa.Table,
+        trust_remote_code: bool = False,
+        unties: bool = False,
+    ) -> Holding:
+        """What the format can hold of this model, from headers; it may also refuse the model.
+
+        `unties` is whether the method gives the model a head of its own.
+        """
+        return Holding()
 
     def check(self, targets: list[Target], matrices: Collection[str] = ()) -> None:
         """Refuse what this format and loader cannot hold, naming the nearest valid setting.

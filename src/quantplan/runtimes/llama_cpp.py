@@ -3,17 +3,36 @@
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
+from quantplan.audit.holding import Holding
+from quantplan.checkpoint.files import Checkpoint
 from quantplan.errors import QuantplanError
 from quantplan.grids.spec import GGUF_TYPES
+from quantplan.plan.definition import Definition
 from quantplan.runtimes import llama_cpp_programs as programs
 from quantplan.runtimes.base import LoadFailure, Observation, Runtime, Trial
 from quantplan.runtimes.limits import GridLimits, Limits
 from quantplan.targets import Scheme
 
+
+class GgufLimits(Limits):
+    def holding(
+        self,
+        checkpoint: Checkpoint,
+        definition: Definition,
+        owners: pa.Table,
+        trust_remote_code: bool = False,
+        unties: bool = False,
+    ) -> Holding:
+        from quantplan.formats.gguf.audit import audit  # it needs transformers
+
+        return audit(checkpoint, definition, owners, trust_remote_code, unties)
+
+
 # Each tensor has a type of its own, the embedding and the head too. One tensor holds a projection
 # of all the experts of a layer.
-LIMITS = Limits(
+LIMITS = GgufLimits(
     {name: GridLimits((Scheme.of(name).bits,), None, asymmetric=True) for name in GGUF_TYPES},
     whole_experts="projection",
 )

@@ -28,7 +28,7 @@ from quantplan.grids.codes import random_codes
 from quantplan.grids.store import write_codes
 from quantplan.model.cut import repeated_layers
 from quantplan.model.shell import load_config
-from quantplan.model.twin import build_twin
+from quantplan.model.twin import random_model, twin_config
 from quantplan.plan.definition import Definition
 from quantplan.runtimes.compare import Comparison, Finding, read_alone
 from quantplan.runtimes.environment import workers_kept
@@ -155,7 +155,8 @@ class _Twin:
         # A grid's own blocks cannot shrink as free groups do. Any twin fits those of 32.
         blocks = (s.column_multiple for s in {t.scheme for t in targets} if not s.spec.adjustable)
         multiple = math.lcm(format.twin_multiple, *(block for block in blocks if 32 % block))
-        model: Any = build_twin(config, trust_remote_code, multiple_of=multiple)
+        small = format.fit_twin(twin_config(config, multiple), definition)
+        model: Any = random_model(small, trust_remote_code)
         # Its keys follow the real checkpoint's: in the publisher's form, or in the model's.
         translated = any(r.has_step("renamed", "stacked", "converted") for r in read_rows(owners))
         with redirect_stderr(io.StringIO()):  # its bar would read as the export of the real model

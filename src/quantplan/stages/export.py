@@ -6,11 +6,13 @@ from quantplan.formats.export import export
 from quantplan.job import Job
 from quantplan.provenance import provenance
 from quantplan.review.card import write_card
+from quantplan.stages.plan import definition_of
 from quantplan.targets import targets_from
 
 
 def run(job: Job) -> None:
     settings, out = job.settings, job.path(paths.QUANTIZED)
+    record = provenance(job)
     ledger = export(
         job.weights,
         read_table(job.path(paths.OWNERS)),
@@ -21,6 +23,8 @@ def run(job: Job) -> None:
         method=settings.method.name,
         layout=read_json(job.path(paths.REHEARSAL))["layout"],
         trust_remote_code=settings.model.trust_remote_code,
+        definition=definition_of(job),
+        provenance=record,
     )
-    write_card(out, provenance(job))
+    write_card(out, record)
     write_table(job.path(paths.LEDGER), ledger)

@@ -5,21 +5,24 @@ from quantplan.artifacts import read_table, write_json, write_table
 from quantplan.audit.estimate import describe_dry_run
 from quantplan.audit.validate import validate
 from quantplan.job import Job
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 from quantplan.stages.plan import definition_of, tree_method
 from quantplan.targets import targets_table
 
 
 def run(job: Job) -> None:
-    settings = job.settings
+    settings, definition = job.settings, definition_of(job)
+    owners = read_table(job.path(paths.OWNERS))
+    accepted = limits(settings.format.name, settings.format.loader)
     targets, coverage = validate(
         read_table(job.path(paths.MANIFEST)),
-        read_table(job.path(paths.OWNERS)),
-        definition_of(job),
+        owners,
+        definition,
         tree_method(job),
         settings.scheme,
-        limits(settings.format.name, settings.format.loader),
+        accepted,
         job.checkpoint.config,
+        accepted.holding(job.checkpoint, definition, owners, settings.model.trust_remote_code),
     )
     write_table(job.path(paths.TARGETS), targets_table(targets))
     write_json(job.path(paths.COVERAGE), coverage)

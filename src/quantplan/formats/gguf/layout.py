@@ -82,13 +82,13 @@ def layout(model: PreTrainedModel, definition: Definition) -> list[Placed]:
         for projection, logical in _parts(model, tensor):
             for name in _names(logical, architecture, definition, keys["block_count"]):
                 made = Placed(name, tensor, projection, transforms_of(name, architecture))
-                shape = made.transformed(part(model, made, held.to("meta")), keys).shape
+                shape = _shape(made, part(model, made, held.to("meta")), keys)
                 if (other := placed.get(name)) is not None:
                     raise QuantplanError(
                         f"{other.tensor} and {tensor} would both be GGUF's {name}. Name one of "
                         f"them under gguf.tensors in {definition.place}."
                     )
-                placed[name] = replace(made, shape=tuple(shape))
+                placed[name] = replace(made, shape=shape)
     return list(placed.values())
 
 
@@ -126,6 +126,16 @@ def restore(
     positions = torch.arange(view.numel()).view(view.shape)
     origins = replace(placed, transforms=tuple(moves)).transformed(positions, keys)
     view.put_(origins.flatten(), values.flatten().to(view.dtype))
+
+
+def _shape(placed: Placed, blank: Tensor, keys: Keys) -> tuple[int, ...]:
+    try:
+        return tuple(placed.transformed(blank, keys).shape)
+    except (LookupError, RuntimeError) as error:
+        raise QuantplanError(
+            f"{', '.join(placed.transforms)} cannot make {placed.name} from {placed.tensor} "
+            f"({error!r:.120}). Correct the keys or the transforms of its gguf entry."
+        ) from None
 
 
 def _parts(model: PreTrainedModel, tensor: str) -> Iterator[tuple[str | None, str]]:

@@ -29,25 +29,38 @@ def architecture_of(definition: Definition, config: PreTrainedConfig) -> Archite
     if architecture := definition.gguf.get(config.model_type):
         return architecture
     inner = config.get_text_config(decoder=True).model_type
-    name = config.model_type + (f" around {inner}" if inner != config.model_type else "")
-    raise QuantplanError(
-        f"The model type {name} is not proven in llama.cpp: its definition has no gguf entry. "
+    raise unproven(config.model_type + (f" (with {inner})" if inner != config.model_type else ""))
+
+
+def unproven(model_type: str) -> QuantplanError:
+    return QuantplanError(
+        f"The model type {model_type} is not proven in llama.cpp: it has no gguf entry. "
         "Choose another format, or add an entry as docs/gguf.md shows."
     )
 
 
-def describe(config: PreTrainedConfig, definition: Definition) -> Metadata:
-    """Refuses a config that asks for what the file cannot express."""
+def describe(config: PreTrainedConfig, definition: Definition, untied: bool = False) -> Metadata:
+    """Refuses what the file cannot express. With `untied`, the model gets a head of its own."""
     architecture, text = architecture_of(definition, config), config.get_text_config(decoder=True)
-    fields = _fields(config)
+    fields = config_fields(config)
+    fields["tie_word_embeddings"] &= not untied
     for name, condition in architecture.requires.items():
-        if not _evaluate(condition, fields):
+        if not evaluate(condition, fields):
+            rotated = untied and name == "tie_word_embeddings"
             raise QuantplanError(
                 f"A GGUF file of the architecture {architecture.name} cannot express this model's "
-                f"{name} = {fields.get(name)!r:.120}. It needs: {condition}. Choose another format."
+                f"{name} = {fields.get(name)!r:.120}. It needs: {condition}. Choose another format"
+                + (", or leave the head tied: method.rotate unties it." if rotated else ".")
             )
-    values = {str(key): _evaluate(value, fields) for key, value in architecture.keys.items()}
+    values = {str(key): evaluate(value, fields) for key, value in architecture.keys.items()}
     keys = {key: value for key, value in values.items() if value is not None}
+    for key, value in keys.items():
+        if not all(map(_fits, value if isinstance(value, list) and value else [value])):
+            refuse(architecture.keys[key], f"{key} comes to {value!r:.60}, which is no GGUF value")
+    if "block_count" not in keys:
+        raise QuantplanError(
+            f"The gguf entry of {config.model_type} lacks the key block_count. Add it."
+        )
     rope = describe_rope(text, architecture, keys)
     notes = list(rope.notes)
     window = ignored_window(config, architecture)
@@ -60,6 +73,10 @@ def describe(config: PreTrainedConfig, definition: Definition) -> Metadata:
     return Metadata(architecture, keys | rope.keys, rope.tables, notes)
 
 
+def _fits(value: Any) -> bool:
+    return isinstance(value, float | str) or (isinstance(value, int) and 0 <= value < 2**32)
+
+
 def ignored_window(config: PreTrainedConfig, architecture: Architecture) -> int | None:
     """The sliding window that the model has, if the file has no key for it."""
     fields = config.get_text_config(decoder=True).to_dict()
@@ -69,23 +86,24 @@ def ignored_window(config: PreTrainedConfig, architecture: Architecture) -> int 
     return None
 
 
-def _fields(config: PreTrainedConfig) -> dict[str, Any]:
+def config_fields(config: PreTrainedConfig) -> dict[str, Any]:
     """What an expression may name."""
     text = config.get_text_config(decoder=True)
     fields = {"per_layer_config": None} | text.to_dict()
     fields |= {alias: fields.get(name) for alias, name in text.attribute_map.items()}
-    fields["tie_word_embeddings"] = getattr(config, "tie_word_embeddings", False)
+    fields["tie_word_embeddings"] = bool(getattr(config, "tie_word_embeddings", False))
     if not fields.get("head_dim"):
         fields["head_dim"] = fields["hidden_size"] // fields["num_attention_heads"]
     depth = range(fields["num_hidden_layers"])
     own = {int(layer): changes for layer, changes in (fields["per_layer_config"] or {}).items()}
+    kinds = dict(enumerate(fields.get("layer_types") or ()))
     return fields | {
-        "layers": [fields | own.get(layer, {}) for layer in depth],
+        "layers": [fields | own.get(i, {}) | {"slides": kinds.get(i) == SLIDING} for i in depth],
         "every": lambda n, last, others: [others if (i + 1) % n else last for i in depth],
     }
 
 
-def _evaluate(expression: str, fields: dict[str, Any]) -> Any:
+def evaluate(expression: str, fields: dict[str, Any]) -> Any:
     try:
         value = _JINJA.compile_expression(str(expression), undefined_to_none=False)(fields)
         return str(value) if isinstance(value, Undefined) else value  # which raises

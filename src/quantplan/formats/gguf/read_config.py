@@ -17,7 +17,7 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from quantplan.errors import QuantplanError
 from quantplan.formats.gguf.layout import EMBEDDING, HEAD
-from quantplan.formats.gguf.metadata import _evaluate, _fields, describe
+from quantplan.formats.gguf.metadata import config_fields, describe, evaluate
 from quantplan.formats.gguf.read_header import Header
 from quantplan.formats.gguf.rope import FULL, SLIDING
 from quantplan.plan.definition import Definition
@@ -100,11 +100,11 @@ def rebuilt(header: Header, read: Read, model_type: str, architecture: Architect
     fields["tie_word_embeddings"] = HEAD not in header.shapes
     fields |= _rope(header, read, default, fields)
     try:
-        known = _fields(kind(**json.loads(json.dumps(fields))))
+        known = config_fields(kind(**json.loads(json.dumps(fields))))
         for name, condition in architecture.requires.items():
             left, _, right = str(condition).partition(" == ")
             if left == name and name not in fields:
-                fields[name] = _evaluate(right, known)
+                fields[name] = evaluate(right, known)
         return kind(**fields)
     except (StrictDataclassError, ValueError) as error:
         raise QuantplanError(" ".join(str(error).split())) from None

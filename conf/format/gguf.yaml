@@ -1,0 +1,2 @@
+name: gguf
+loader: llama_cpp

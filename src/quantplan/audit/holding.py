@@ -1,0 +1,13 @@
+"""Where a format cannot hold a model as it is."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Holding:
+    left_out: frozenset[str] = frozenset()  # source keys
+    # By matrix: what its blocks must divide, where that is less than a row. 1 leaves it in floats.
+    widths: Mapping[str, int] = field(default_factory=dict)
+    widened: int = 0  # how many numbers are stored in float32, whatever the source's type
+    notes: tuple[str, ...] = ()  # for the dry run and the model card

@@ -1,0 +1,77 @@
+"""GGUF as one of the formats."""
+
+import re
+from collections.abc import Collection
+from dataclasses import replace
+from pathlib import Path
+
+from transformers import PreTrainedConfig
+
+from quantplan.checkpoint.side_files import write_side_files
+from quantplan.checkpoint.weights import Weights
+from quantplan.formats.base import Format, Quantized
+from quantplan.formats.gguf import read
+from quantplan.formats.gguf.layout import transforms_of
+from quantplan.formats.gguf.metadata import architecture_of, ignored_window
+from quantplan.formats.gguf.write import write_file
+from quantplan.formats.ledger import Item
+from quantplan.plan.definition import Definition
+from quantplan.targets import Scheme
+
+FILE = "model.gguf"
+# The file holds the config and the tokenizer. These it cannot hold, and they have to travel.
+TERMS = re.compile(r".*(licen[cs]e|notice|copying|policy|terms).*", re.IGNORECASE)
+USAGE = f"""\
+With llama.cpp, to chat, or to serve an OpenAI-style API:
+
+```sh
+llama-cli -m {FILE}
+llama-server -m {FILE}
+```
+
+With Ollama, which was not run on this file:
+
+```sh
+echo 'FROM ./{FILE}' > Modelfile
+ollama create my-model -f Modelfile
+ollama run my-model
+```"""
+
+
+class Gguf(Format):
+    name = "gguf"
+    reader = "the gguf package"
+
+    def write(self, model: Quantized, folder: Path) -> dict[str, list[str]]:
+        assert model.definition
+        checkpoint = model.source.checkpoint
+        others = [name for name in checkpoint.side_files() if not TERMS.fullmatch(name)]
+        write_side_files(checkpoint, folder, skip=others)
+        return write_file(model, model.definition, folder / FILE)
+
+    def account(self, model: Quantized, item: Item, names: list[str]) -> Item:
+        assert model.definition
+        if not names and item.fate != "tied":
+            return replace(item, fate="dropped", reason="no part of the language model that runs")
+        architecture = model.definition.gguf[model.config["model_type"]]
+        steps = dict.fromkeys(step for name in names for step in transforms_of(name, architecture))
+        if not steps:
+            return item
+        fate = "transformed" if item.fate == "kept" else item.fate
+        return replace(item, fate=fate, reason=f"{item.reason}; then {', '.join(steps)}")
+
+    def fit_twin(self, config: PreTrainedConfig, definition: Definition | None) -> PreTrainedConfig:
+        """A window that the file leaves out must not show within the twin's few tokens."""
+        assert definition
+        if ignored_window(config, architecture_of(definition, config)):
+            config.get_text_config(decoder=True).sliding_window = 1024
+        return config
+
+    def recognizes(self, path: Path) -> bool:
+        return read.recognizes(path)
+
+    def open(self, path: Path, source: Weights | None, definition: Definition | None) -> Weights:
+        return read.open_gguf(path, source, definition)
+
+    def usage(self, schemes: Collection[Scheme]) -> list[str]:
+        return [USAGE]
