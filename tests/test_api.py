@@ -60,3 +60,26 @@ def test_an_injected_tree_wins_and_stays_with_its_instance(tmp_path):
     with pytest.raises(TypeError):
         injected.effective_module_tree[3]["mlp"] = ()
     assert load(tmp_path).simple_layer_modules() == BLOCKS
+
+
+def test_a_misspelt_method_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="Unknown method 'gtpq'"):
+        load(tiny_checkpoint(tmp_path), method="gtpq")
+
+
+def test_definitions_are_the_workspaces_from_any_folder_in_it(tmp_path, monkeypatch):
+    (tmp_path / ".dvc").mkdir()
+    (tmp_path / "dvc.yaml").touch()
+    (tmp_path / "definitions").mkdir()
+    mine = "model_types: [llama]\nextends: llama\nadd: {mlp: [down_proj:!:down]}\n"
+    (tmp_path / "definitions/mine.yaml").write_text(mine)
+    monkeypatch.chdir(tiny_checkpoint(tmp_path / "model"))
+    assert load(".").simple_layer_modules() == BLOCKS[:3]
+
+
+def test_the_model_generates_as_its_checkpoint_says(tmp_path):
+    model = tiny_model(tie_word_embeddings=True)
+    model.generation_config.eos_token_id = [7, 9]
+    loaded = load(save(model, tmp_path)).model
+    assert loaded.generation_config.eos_token_id == [7, 9]
+    assert loaded.lm_head.weight is loaded.model.embed_tokens.weight

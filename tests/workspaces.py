@@ -86,7 +86,7 @@ class Workspace:
         return self.compose()
 
     def compose(self, *overrides):
-        self.run("quantplan", "compose", *self.settings, *overrides)
+        self.run("quantplan", "compose", "--reset", *self.settings, *overrides)
         return self
 
     def repro(self, *targets, **options):
@@ -116,3 +116,26 @@ class Workspace:
             names = [k.removesuffix("_packed") for k in file.keys() if k.endswith("_packed")]  # noqa: SIM118
             words = {name: file.get_tensor(f"{name}_packed").shape[1] for name in names}
             return {n: 32 * words[n] // int(file.get_tensor(f"{n}_shape")[1]) for n in names}
+
+
+# A `quantplan` that does something to itself as `quantize` is about to commit its third layer.
+INTERRUPTING = """#!/usr/bin/env forked
+import os, signal, subprocess, sys
+from quantplan.pipeline.cli import main
+
+def watch(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith("model.layers.2"):
+        {action}
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+sys.addaudithook(watch)
+sys.exit(main())
+"""
+
+
+def interrupted(workspace, action):
+    script = workspace.root / ".scratch" / "bin" / "quantplan"
+    script.parent.mkdir(parents=True, exist_ok=True)
+    script.write_text(INTERRUPTING.format(action=action))
+    script.chmod(0o755)
+    return workspace.run("sh", "-c", 'PATH="$PWD/.scratch/bin:$PATH" exec dvc repro', fails=True)

@@ -48,6 +48,14 @@ def deliver(checkpoint: Path, room: Path) -> None:
     shutil.rmtree(room)
 
 
+def clear(room: Path) -> None:
+    """Remove all that a killed run left, unless another is now at work there."""
+    if room.is_dir():
+        with suppress(Timeout), FileLock(room / "lock", blocking=False):
+            _take_back(room)
+            shutil.rmtree(room)
+
+
 def _moved(room: Path) -> list[str]:
     """The files of a delivery that was cut short."""
     note = room / "moving.json"

@@ -24,7 +24,14 @@ def _status_of_the_named_loader(report: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _with_a_true_rehearsal(provenance: dict[str, Any]) -> dict[str, Any]:
+    """Version 1 holds a rehearsal of version 1, and no count of the schemes."""
+    rehearsal = MIGRATIONS["rehearsal"][0](provenance["rehearsal"])
+    return provenance | {"rehearsal": rehearsal, "schemes": {}}
+
+
 MIGRATIONS: dict[str, list[Callable[[Any], Any]]] = {
+    "provenance": [_with_a_true_rehearsal],
     "rehearsal": [lambda report: _status_of_the_named_loader(report) | {"usage": []}],
     "reload": [lambda report: {"layers": []} | _status_of_the_named_loader(report)],
 }

@@ -1,20 +1,19 @@
-"""Progress that shows both on a terminal and in a log."""
+"""Progress that shows on a terminal, in a notebook and in a log."""
 
 import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
-from rich.console import Console
-from rich.progress import track as rich_track
+from tqdm import tqdm
 
 T = TypeVar("T")
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterable[T]:
     """Yield `items` under a bar; where no bar can be redrawn, print a line at each tenth."""
-    console = Console(stderr=True)
-    if console.is_terminal:
-        yield from rich_track(items, description, total=total, console=console)
+    # A bar of plain text needs none of the widgets that a notebook may lack.
+    if total and (sys.stderr.isatty() or "ipykernel" in sys.modules):
+        yield from tqdm(items, description, total, dynamic_ncols=sys.stderr.isatty())
         return
     for done, item in enumerate(items, 1):
         yield item

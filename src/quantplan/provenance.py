@@ -1,11 +1,13 @@
 """What a checkpoint records of the run that made it. Nothing here names a place or a time."""
 
+from collections import Counter
 from typing import Any
 
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table
 from quantplan.hashes import hash_path, hash_value, versions
 from quantplan.job import Job
+from quantplan.targets import targets_from
 
 
 def provenance(job: Job) -> dict[str, Any]:
@@ -16,6 +18,7 @@ def provenance(job: Job) -> dict[str, Any]:
     pin, tokens = job.checkpoint.pin, job.path(paths.CALIBRATION)
     record, device = read_json(tokens / "record.json"), job.stamp("device")
     solver, writer = job.stamp("quantize"), job.stamp("export")
+    targets = targets_from(read_table(job.path(paths.TARGETS)))
     settings: dict[str, Any] = {
         "model": {"source": pin["repo"], "revision": pin["commit"]},
         "calibration": {"source": record["source"]},
@@ -34,6 +37,7 @@ def provenance(job: Job) -> dict[str, Any]:
             "tokens_hash": hash_path(tokens),
             "used": any(read_table(job.path(paths.MODULES))["tokens"].to_pylist()),
         },
+        "schemes": dict(Counter(target.scheme.label for target in targets).most_common()),
         "rehearsal": read_json(job.path(paths.REHEARSAL)),
         "gpu": device.get("gpu"),
         "versions": versions("quantplan") | solver["libraries"] | writer["libraries"],

@@ -22,7 +22,7 @@ LIBRARIES = {
     "numpy": ["numpy"],
     "pyarrow": ["pyarrow"],
     "safetensors": ["safetensors"],
-    "sentencepiece": ["sentencepiece"],
+    "tokenizers": ["tokenizers"],
     "torch": ["torch"],
     "transformers": ["transformers", "tokenizers"],
     "triton": ["triton"],

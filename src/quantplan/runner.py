@@ -12,9 +12,8 @@ from quantplan.errors import QuantplanError, some
 from quantplan.graph import Stage, stages
 from quantplan.hashes import files_in
 from quantplan.job import Job
+from quantplan.settings import ROLES
 from quantplan.stamps import FACTS, definition_files, make_stamp
-
-ROLES = ("calibration", "evaluation")
 
 
 def run_stage(name: str, look: Callable[[], Job]) -> None:

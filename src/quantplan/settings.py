@@ -20,7 +20,8 @@ from quantplan.methods.registry import METHODS
 from quantplan.runtimes.limits import limits
 
 CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
-SOURCES = ("model", "calibration", "evaluation")
+ROLES = ("calibration", "evaluation")
+SOURCES = ("model", *ROLES)
 DEFAULT_PINS = {"HuggingFaceTB/SmolLM2-135M": "93efa2f097d58c2a74874c7e644dbc9b0cee75a2"}
 DEFAULT_METHOD = "drift"
 # A group that is given as one word: the setting that the word stands for.

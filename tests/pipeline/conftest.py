@@ -1,5 +1,6 @@
 """One finished run of a tiny Llama, which each test gets a copy of."""
 
+import gc
 import shlex
 import subprocess
 import sys
@@ -10,6 +11,8 @@ import pytest
 import torch
 from tiny import tiny_checkpoint
 from workspaces import REPOSITORY, Workspace, install
+
+from quantplan.pipeline.cli import main
 
 
 @pytest.fixture(scope="session")
@@ -62,3 +65,18 @@ def finished(first_run, tmp_path):
 @pytest.fixture
 def empty(tmp_path, environment, tiny_settings):
     return Workspace(tmp_path / "empty", environment, tiny_settings).init()
+
+
+@pytest.fixture
+def quantplan(tmp_path, monkeypatch, capsys):
+    """The command, in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, status=0):
+        found = main([str(argument) for argument in arguments])
+        gc.unfreeze()
+        printed = capsys.readouterr()
+        assert found == status, printed.err
+        return printed.err if status else printed.out
+
+    return run

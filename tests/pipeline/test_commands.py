@@ -1,36 +1,30 @@
 """The commands that need no run of the pipeline."""
 
 import errno
-import gc
 import json
 import os
+import shutil
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+from filelock import FileLock, Timeout
 from huggingface_hub import file_download
 from mock_hub import hub  # noqa: F401
 from tiny import tiny_checkpoint
 from workspaces import REPOSITORY, hashes
 
 from quantplan.devices import Gpu
+from quantplan.hashes import hash_value
+from quantplan.pipeline import jobs
 from quantplan.pipeline.cli import build_parser, main
+from quantplan.pipeline.init import init_workspace
 from quantplan.pipeline.jobs import one_gpu
-
-
-@pytest.fixture
-def quantplan(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments, status=0):
-        found = main([str(argument) for argument in arguments])
-        gc.unfreeze()
-        printed = capsys.readouterr()
-        assert found == status, printed.err
-        return printed.err if status else printed.out
-
-    return run
+from quantplan.settings import parse_settings
 
 
 @pytest.mark.parametrize(
@@ -42,8 +36,8 @@ def quantplan(tmp_path, monkeypatch, capsys):
     ],
 )
 def test_light_commands_import_nothing_heavy(tmp_path, arguments, absent):
-    params = (REPOSITORY / "params.yaml").read_text()
-    (tmp_path / "params.yaml").write_text(params.replace("device: auto", "device: cpu"))
+    (tmp_path / "params.yaml").write_text("device: cpu")
+    shutil.copy(REPOSITORY / "dvc.yaml", tmp_path)
     command = [sys.executable, "-X", "importtime", "-m", "quantplan", *arguments]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -67,10 +61,10 @@ class Library:
     def __del__(self, write=os.write):
         write(2, b"leaked")
 
-library, commands.init_workspace = Library(), None
+library, commands.find_workspace = Library(), None
 cli.entry()
 """
-    command = [sys.executable, "-c", script, "init", tmp_path]
+    command = [sys.executable, "-c", script, "clean"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 2 and "Traceback" in done.stderr
     assert done.stderr.splitlines()[-1].startswith("error: TypeError")
@@ -182,11 +176,11 @@ def test_commands_refuse_the_wrong_folder_and_keep_what_is_there(quantplan, tmp_
     quantplan("init", ".")
     assert (tmp_path / ".gitignore").read_text().startswith("notes\n/build/\n")
     (tmp_path / "params.yaml").write_text("mine")
-    assert "already has" in quantplan("init", ".", status=2)
+    assert "up to date" in quantplan("init", ".")
     assert (tmp_path / "params.yaml").read_text() == "mine"
     assert "not a job's folder" in quantplan("save", "--from", "conf", "saved", status=2)
     assert "There is no stage" in quantplan("stage", "../survey", status=2)
-    assert "holds the workspace" in quantplan("run", "hydra.run.dir=.", status=1)
+    assert "holds the workspace" in quantplan("run", "setup=none", "hydra.run.dir=.", status=1)
     assert (tmp_path / "params.yaml").read_text() == "mine"
 
 
@@ -199,3 +193,49 @@ def test_jobs_take_a_gpu_each_and_give_it_back(tmp_path):
             assert third == second
     with one_gpu(tmp_path, []) as without:
         assert without == {}
+
+
+def test_a_job_holds_no_gpu_while_it_waits_and_no_codes_once_it_has_them(tmp_path, monkeypatch):
+    """DVC is replaced by a note of which locks are taken while it would run."""
+    init_workspace(tmp_path)
+    settings, taken = parse_settings({}), []
+    locks = tmp_path / ".scratch/locks"
+    gpu = FileLock(locks / "gpu-first", blocking=False)
+
+    def busy():
+        count = 0
+        for path in locks.iterdir():
+            try:
+                FileLock(path, blocking=False).acquire().lock.release()
+            except Timeout:
+                count += 1
+        return count
+
+    monkeypatch.setattr(jobs, "gpus", lambda: [Gpu("H100", "first", "0")])
+    monkeypatch.setattr(jobs, "_repro", lambda _, targets, *__: taken.append((targets, busy())))
+    locks.mkdir(parents=True)
+    with ThreadPoolExecutor() as pool, FileLock(locks / hash_value(settings.model.source)):
+        pool.submit(jobs.run_job, tmp_path, tmp_path / "outputs/job", settings)
+        while not (tmp_path / "outputs/job/params.yaml").exists():
+            time.sleep(0.05)
+        with gpu:
+            assert not taken
+    # The job's own and the GPU's, and for shared work that work's too.
+    assert taken == [(["tokenize", "reference"], 3), (["quantize"], 3), ([], 2)]
+
+
+def test_the_version_is_the_packages(capsys):
+    with pytest.raises(SystemExit):
+        main(["--version"])
+    assert capsys.readouterr().out == f"quantplan {version('quantplan')}\n"
+
+
+@pytest.mark.parametrize(
+    "name", ["reports/metrics.json", "reports/kl.csv", "build/codes", "dvc.lock"]
+)
+def test_init_refuses_a_folder_with_a_file_that_a_run_would_replace(quantplan, tmp_path, name):
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    before = sorted(tmp_path.rglob("*"))
+    assert f"already has {name}" in quantplan("init", ".", status=2)
+    assert sorted(tmp_path.rglob("*")) == before and (tmp_path / name).read_text() == "mine"

@@ -9,14 +9,9 @@ from workspaces import MODEL_ONLY, hashes
 
 
 def with_tiny_defaults(workspace, llama):
-    """`dvc exp run` starts from conf/, so the tiny model goes there, by a relative path."""
+    """`dvc exp run` starts from what was composed. The model is named by a relative path."""
     shutil.copytree(llama, workspace.root / ".scratch" / "llama")  # a folder that git ignores
-    config = workspace.root / "conf" / "config.yaml"
-    config.write_text(
-        config.read_text().replace("method: drift", "method: gptq")
-        + "model: {source: .scratch/llama}\n"
-        + "calibration: {samples: 8, length: 32}\nevaluation: {samples: 2, length: 32}\n"
-    )
+    workspace.run("quantplan", "compose", "model.source=.scratch/llama")
     workspace.commit()
     return workspace
 

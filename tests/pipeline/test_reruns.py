@@ -22,8 +22,26 @@ def test_a_first_run_checks_before_it_works_and_ends_with_its_results(first_run)
     assert order.index("tokenize_evaluation") < order.index("quantize")
     ending = result.output.partition("Running stage 'verdict'")[2]
     assert "KL" in ending and "build/quantized" in ending
+    assert f"quantplan save --from {workspace.root} DEST" in ending
     assert 0 < workspace.report("metrics")["kl"] < 0.1
     assert workspace.report("reload")["status"] == "passed"
+
+
+def test_the_python_function_gives_the_same_files_without_dvc_or_hydra(first_run, llama, tmp_path):
+    workspace, _ = first_run
+    script = tmp_path / "script.py"
+    script.write_text(f"""
+import sys, quantplan
+result = quantplan.quantize(
+    {str(llama)!r}, {str(tmp_path / "out")!r}, method="gptq", device="cpu",
+    calibration=dict(samples=8, length=32), evaluation=dict(samples=2, length=32),
+)
+unwanted = {{"dvc", "dvc_data", "hydra", "omegaconf"}}
+print("\\n", result.metrics["kl"], *unwanted & sys.modules.keys())
+""")
+    printed = workspace.run(workspace.environment / "bin/python", script, cwd=tmp_path).output
+    assert printed.splitlines()[-1].split() == [str(workspace.report("metrics")["kl"])]
+    assert hashes(tmp_path / "out") == workspace.checkpoint()
 
 
 def test_no_output_names_a_place(first_run, llama):
@@ -56,7 +74,7 @@ def test_a_second_run_does_nothing_and_the_checkpoint_can_be_saved(finished, lla
 
 def test_a_checkpoint_is_not_saved_as_that_of_a_new_definition(finished):
     (finished.root / "definitions/mine.yaml").write_text("model_types: [llama]\nextends: llama\n")
-    assert "mine.yaml changed" in finished.run("quantplan", "save", "saved", fails=True).output
+    assert "definitions/ changed" in finished.run("quantplan", "save", "saved", fails=True).output
 
 
 def test_an_evaluation_setting_reruns_only_evaluation_and_the_limit_fails_last(finished, tmp_path):
@@ -94,17 +112,19 @@ def test_a_new_format_reuses_the_codes(finished):
 
 
 def test_editing_the_solver_reruns_quantize(finished):
-    (solver,) = finished.environment.glob("lib/*/site-packages/quantplan/methods/gptq.py")
+    (solver,) = finished.environment.glob("lib/*/site-packages/quantplan/solvers/gptq.py")
     original = solver.read_text()
     try:
         solver.write_text(original + "# edited\n")
-        assert finished.repro("quantize", "reference").stages == ["plan", "rehearse", "quantize"]
+        assert finished.repro("quantize", "reference").stages == ["quantize"]
     finally:
         solver.write_text(original)
 
 
 def test_a_model_is_known_by_its_content_and_not_its_place(finished, llama):
     moved = shutil.copytree(llama, finished.root / "models" / "copy")
+    (moved / "notes.txt").write_text("To do")
+    (moved / "train.jsonl").write_text('{"text": "private"}')
     assert finished.compose("model.source=models/copy").repro().stages == []
     shard = moved / "model.safetensors"
     content = shard.read_bytes()

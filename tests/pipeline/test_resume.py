@@ -4,28 +4,7 @@ import signal
 from pathlib import Path
 
 import pytest
-
-# A `quantplan` that does something to itself as `quantize` is about to commit its third layer.
-INTERRUPTING = """#!/usr/bin/env forked
-import os, signal, subprocess, sys
-from quantplan.pipeline.cli import main
-
-def watch(event, arguments):
-    if event == "os.rename" and str(arguments[1]).endswith("model.layers.2"):
-        {action}
-
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-sys.addaudithook(watch)
-sys.exit(main())
-"""
-
-
-def interrupted(workspace, action):
-    script = workspace.root / ".scratch" / "bin" / "quantplan"
-    script.parent.mkdir(parents=True, exist_ok=True)
-    script.write_text(INTERRUPTING.format(action=action))
-    script.chmod(0o755)
-    return workspace.run("sh", "-c", 'PATH="$PWD/.scratch/bin:$PATH" exec dvc repro', fails=True)
+from workspaces import interrupted
 
 
 def finished_layers(workspace):
@@ -63,7 +42,8 @@ def test_a_second_run_is_turned_away_and_ctrl_c_keeps_the_finished_layers(finish
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
 def test_a_full_disk_ends_with_a_remedy(finished):
-    (finished.root / "reports/plan.json").unlink()
-    (finished.root / "reports/plan.json").symlink_to("/dev/full")
-    output = finished.run("quantplan", "stage", "plan", fails=True).output
+    before = (finished.root / "params.yaml").read_bytes()
+    (finished.root / ".params.yaml.new").symlink_to("/dev/full")
+    output = finished.run("quantplan", "compose", "scheme.bits=3", fails=True).output
     assert output.startswith("error: The disk is full")
+    assert (finished.root / "params.yaml").read_bytes() == before

@@ -1,14 +1,15 @@
-from dataclasses import asdict
-
 import pytest
+from hydra import compose
 from workspaces import REPOSITORY
 
+from quantplan.dotted import flatten
 from quantplan.errors import QuantplanError
 from quantplan.methods.registry import METHODS
-from quantplan.pipeline.compose import compose_settings, params_of, write_params
+from quantplan.pipeline.compose import compose_settings, hydra_session, plain
 from quantplan.pipeline.conf_edits import ignored_edits
-from quantplan.settings import read_settings
-from quantplan.workspace import init_workspace
+from quantplan.pipeline.init import init_workspace
+from quantplan.pipeline.params import params_of, read_settings, write_yaml
+from quantplan.settings import Settings, parse_settings
 
 
 @pytest.fixture
@@ -23,8 +24,25 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
-def test_the_shipped_params_are_what_conf_composes():
-    assert read_settings(REPOSITORY) == compose_settings(REPOSITORY, [])
+def test_conf_and_the_shipped_params_repeat_the_defaults():
+    assert read_settings(REPOSITORY) == compose_settings(REPOSITORY, [], reset=True) == Settings()
+    with hydra_session(REPOSITORY):  # Hydra lets an override set only what conf/ names
+        named = flatten(plain(compose("config", ["setup=none"])))
+    assert named.keys() == flatten(Settings().values()).keys()
+
+
+def test_a_name_in_python_means_what_its_file_in_conf_does():
+    for group in ("method", "scheme", "format"):
+        for path in REPOSITORY.glob(f"conf/{group}/*.yaml"):
+            composed = compose_settings(REPOSITORY, [f"{group}={path.stem}"])
+            assert composed == parse_settings({group: path.stem})
+
+
+def test_params_that_lack_settings_take_the_defaults(workspace):
+    (workspace / "params.yaml").write_text("method: {name: gptq}\nscheme: {bits: 3}\n")
+    assert read_settings(workspace) == compose_settings(
+        REPOSITORY, ["method=gptq", "scheme.bits=3"]
+    )
 
 
 def test_every_named_file_composes():
@@ -39,12 +57,12 @@ def test_each_method_has_a_file_with_its_defaults():
     assert {path.stem for path in REPOSITORY.glob("conf/method/*.yaml")} == set(METHODS)
     for name, method in METHODS.items():
         composed = compose_settings(REPOSITORY, [f"method={name}"])
-        assert composed.method == {"name": name} | asdict(method())
+        assert composed.method == method()
 
 
 def test_every_setting_is_documented():
     page = (REPOSITORY / "docs/settings.md").read_text()
-    for section, values in asdict(read_settings(REPOSITORY)).items():
+    for section, values in Settings().values().items():
         for key in values if isinstance(values, dict) and section != "method" else [section]:
             assert f"{key}`" in page, (section, key)
 
@@ -74,7 +92,8 @@ def test_every_setting_is_documented():
         ("device=tpu", "'auto', 'cpu' or 'cuda'"),
         ("model.source=a;b", "two pairs of quotes"),
         ("model.source=${nowhere}", "nowhere"),
-        ("~method.name", "method.name is missing"),
+        ("method.damping=2", "method.damping is 2"),
+        ("method.name=gptx", "Unknown method 'gptx'"),
     ],
 )
 def test_a_bad_override_gets_one_short_line(override, message):
@@ -94,9 +113,9 @@ def test_a_file_of_ones_own_names_only_what_differs(workspace):
 
 
 def test_a_new_source_inherits_no_revision(workspace):
-    assert len(read_settings().model.wanted_revision) == 40
+    assert len(read_settings(workspace).model.wanted_revision) == 40
     edit(workspace / "params.yaml", "source: HuggingFaceTB/SmolLM2-135M", "source: other/model")
-    assert read_settings().model.wanted_revision is None
+    assert read_settings(workspace).model.wanted_revision is None
 
     (workspace / "conf/model/own.yaml").write_text("source: my/model\nrevision: v2\n")
     for overrides, revision in [
@@ -122,29 +141,29 @@ def test_typed_paths_start_from_the_shell_and_those_in_conf_from_the_workspace(
 
 
 def test_params_mean_what_dvc_records(workspace):
-    edit(workspace / "params.yaml", "max_kl: null", "max_kl: 1e-5")
+    edit(workspace / "params.yaml", "max_kl: 1.0", "max_kl: 1e-5")
     edit(workspace / "params.yaml", "column: null", "column: ${oc.env:HOME}")
-    settings = read_settings()
+    settings = read_settings(workspace)
     assert (settings.evaluation.max_kl, settings.evaluation.column) == (1e-5, "${oc.env:HOME}")
-    write_params(workspace, params_of(settings))
-    assert read_settings() == settings
+    write_yaml(workspace / "params.yaml", settings.values())
+    assert read_settings(workspace) == settings
 
 
 def test_params_and_conf_as_windows_saves_them(workspace):
-    clean = read_settings()
+    clean = read_settings(workspace)
     for path in (workspace / "params.yaml", *workspace.glob("conf/**/*.yaml")):
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    assert read_settings() == compose_settings(workspace, []) == clean
+    assert read_settings(workspace) == compose_settings(workspace, []) == clean
 
 
-@pytest.mark.parametrize("content", ["", "- 1", "model: [", "model: {}"])
+@pytest.mark.parametrize("content", ["", "- 1", "model: ["])
 def test_a_damaged_params_file_is_refused(workspace, content):
     (workspace / "params.yaml").write_text(content)
     with pytest.raises(QuantplanError, match=r"params\.yaml") as caught:
-        read_settings()
+        read_settings(workspace)
     assert "\n" not in str(caught.value)  # a job reports only an error's first line
 
 
 def test_an_edit_of_params_is_not_taken_for_one_of_conf(workspace):
     edit(workspace / "params.yaml", "bits: 4", "bits: 3")
-    assert ignored_edits(workspace, read_settings()) is None
+    assert ignored_edits(workspace) is None

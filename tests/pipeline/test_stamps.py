@@ -1,55 +1,134 @@
-import grimp
+"""What is in a stage's key, and that nothing else can reach the stage."""
+
+import ast
+import json
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 from workspaces import MODEL_ONLY, REPOSITORY
 
-from quantplan.pipeline.stamps import code_stamp, definitions_stamp
-from quantplan.settings import read_yaml
+from quantplan import paths
+from quantplan.graph import declarations, stages
+from quantplan.job import Job, Undeclared
+from quantplan.reach import code_stamp
+from quantplan.settings import Settings
+from quantplan.stamps import make_stamp
 
-STAGES = read_yaml(REPOSITORY / "dvc.yaml")["stages"]
+PACKAGE = REPOSITORY / "src/quantplan"
+STAMPED = [name for name, stage in stages().items() if stage.cached and name != "pin"]
 
 
 def stamp(stage):
-    return code_stamp(REPOSITORY / "stages" / f"{stage}.py")
+    return code_stamp(f"quantplan.stages.{stage}")
 
 
-def test_each_stage_has_a_script_and_depends_on_its_stamp():
-    assert {path.stem for path in REPOSITORY.glob("stages/*.py")} == set(STAGES)
-    for name, stage in STAGES.items():
-        assert stage["cmd"] == f"quantplan stage {name}"
-        # A code edit must not move a floating revision, so `pin` is left out.
-        stamped = name != "pin" and not stage.get("always_changed")
-        assert (f"build/stamps/{name}.json" in stage.get("deps", [])) == stamped
+def holding(part):
+    return {name for name in STAMPED if any(f.startswith(part) for f in stamp(name)["code"])}
 
 
-def test_stamps_hold_all_that_an_independent_import_graph_reaches(monkeypatch):
-    monkeypatch.syspath_prepend(REPOSITORY)
-    graph = grimp.build_graph("quantplan", "stages", cache_dir=None)
-    for name in STAGES:
-        units = [
-            f"quantplan.{unit.removesuffix('.py').replace('/', '.')}."
-            for unit in stamp(name)["code"]
-        ]
-        reached = graph.find_upstream_modules(f"stages.{name}") - {
-            "quantplan",
-            "quantplan.pipeline",
-        }
-        assert reached
-        assert [m for m in reached if not f"{m}.".startswith(tuple(units))] == []
+@pytest.fixture
+def job(tmp_path):
+    return Job(Settings(), tmp_path, tmp_path / "definitions", tmp_path / "scratch")
 
 
-@pytest.mark.parametrize("name", sorted(MODEL_ONLY | {"validate", "evaluate"}))
-def test_solvers_are_no_part_of_other_stages(name):
-    assert not {"methods", "engine"} & set(stamp(name)["code"])
+def test_each_stage_has_a_module_and_depends_on_its_stamp():
+    assert {path.stem for path in PACKAGE.glob("stages/[!_]*.py")} == set(stages())
+    for name, stage in stages().items():
+        assert declarations()[name]["cmd"] == f"quantplan stage {name}"
+        assert (name in stage.stamps) == (name in STAMPED)
 
 
-def test_quantize_follows_its_libraries_but_no_format_or_report():
-    found = stamp("quantize")
-    assert {"methods", "engine"} <= set(found["code"])
-    assert not {"formats", "evaluation", "pipeline/review"} & set(found["code"])
-    assert {"torch", "transformers", "numba"} <= set(found["libraries"])
+def imported(file):
+    """By Python's own parser: the files of ours that `file` imports when it runs."""
+    tree = ast.parse(file.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            node.body = []
+        names = []
+        if isinstance(node, ast.ImportFrom):
+            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
+        elif isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        found = (PACKAGE.parent / f"{name.replace('.', '/')}.py" for name in names)
+        yield from (path for path in found if path.is_file())
 
 
-def test_a_definition_of_the_workspace_changes_the_stamp(tmp_path):
-    before = definitions_stamp(tmp_path)
-    (tmp_path / "own.yaml").write_text("model_types: [own]\nextends: llama\n")
-    assert definitions_stamp(tmp_path) != before
+@pytest.mark.parametrize("name", STAMPED)
+def test_a_stamp_holds_every_module_that_its_stage_can_import(name):
+    reached, waiting = set(), [PACKAGE / "stages" / f"{name}.py"]
+    while waiting:
+        reached.add(file := waiting.pop())
+        waiting += set(imported(file)) - reached - set(waiting)
+    assert {file.relative_to(PACKAGE).as_posix() for file in reached} <= stamp(name)["code"].keys()
+
+
+def test_no_module_hides_an_import_from_the_stamps():
+    for name in STAMPED:
+        for file in (PACKAGE / f for f in stamp(name)["code"] if f.endswith(".py")):
+            assert "import_module(" not in file.read_text(), file
+
+
+def test_a_stamp_holds_only_what_its_stage_uses():
+    assert holding("methods/") == holding("engine/") == {"quantize"}
+    assert holding("draft/") == holding("audit/explain.py") == holding("pipeline/") == set()
+    assert holding("review/templates/report.css") == {"report"}
+    assert holding("plan/definition.schema.json") == holding("plan/registry.py") != set()
+    assert not holding("solvers/") & {*MODEL_ONLY, "validate", "evaluate"}
+    assert not holding("grids/spec.py") & (MODEL_ONLY - {"owners"})
+    assert "quantize" not in holding("formats/") | holding("evaluation/") | holding("review/")
+    assert holding("data/readers.py") == {"tokenize", "tokenize_evaluation"}
+
+
+@pytest.mark.parametrize(
+    ("names", "libraries"),
+    [
+        (["quantize"], {"torch", "transformers", "numba", "safetensors"}),
+        (["tokenize", "tokenize_evaluation"], {"transformers", "tokenizers", "jinja2", "pyarrow"}),
+        (["owners", "shared_inputs", "reference", "evaluate"], {"torch", "transformers"}),
+        (["export"], {"torch", "gguf"}),
+    ],
+)
+def test_a_stamp_holds_its_libraries(names, libraries):
+    for name in names:
+        assert libraries <= stamp(name)["libraries"].keys(), name
+
+
+def test_the_loaders_version_is_in_the_keys_of_the_stages_that_run_it(job):
+    assert {n for n, stage in stages().items() if "runtime" in stage.stamps} == {
+        "rehearse",
+        "reload",
+    }
+    listed = subprocess.check_output([sys.executable, "-m", "pip", "list", "--format", "json"])
+    installed = {row["name"].replace("_", "-"): row["version"] for row in json.loads(listed)}
+    found = make_stamp("runtime", job)
+    for name in ("transformers", "compressed-tensors"):
+        assert found[name] == installed[name]
+
+
+def test_a_stage_is_shown_only_what_it_declares(job):
+    seen = job.for_stage(stages()["quantize"])
+    assert seen.settings.method.name == "drift" and seen.settings.engine.ranks == 1
+    assert seen.path(paths.CALIBRATION / "record.json").is_relative_to(job.folder)
+    for reach in (
+        lambda: seen.settings.scheme,
+        lambda: seen.settings.model.source,
+        lambda: seen.path(paths.EVALUATION),
+        lambda: seen.path(Path("params.yaml")),
+        lambda: seen.data_source("calibration"),
+    ):
+        with pytest.raises(Undeclared):
+            reach()
+
+
+def test_only_the_first_two_stages_go_round_that():
+    users = {p.stem for p in PACKAGE.glob("stages/*.py") if ".given" in p.read_text()}
+    assert users <= {"survey", "pin"}
+
+
+def test_a_definition_of_the_workspace_changes_the_stamp(job):
+    before = make_stamp("definitions", job)
+    job.definitions.mkdir()
+    (job.definitions / "own.yaml").write_text("model_types: [own]\nextends: llama\n")
+    assert make_stamp("definitions", job) != before

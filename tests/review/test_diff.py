@@ -111,7 +111,8 @@ def test_git_revisions_compare_like_folders(four_bits, eight_bits, tmp_path):
         git("add", ".")
         git("commit", "-m", "run")
     by_folder = diff(str(four_bits), str(eight_bits), workspace)[0]
-    assert diff("HEAD~1", "HEAD", workspace)[0].split("\n")[1:] == by_folder.split("\n")[1:]
+    by_revision = diff("HEAD~1", "HEAD", workspace)[0]
+    assert by_revision[by_revision.index("###") :] == by_folder[by_folder.index("###") :]
     assert not diff("HEAD", str(workspace), workspace)[1]
     assert "Only `HEAD` has this" in diff("HEAD~2", "HEAD", workspace)[0]
     for name in ("no-such-branch", "--all", "HEAD; touch x"):

@@ -8,7 +8,8 @@ from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
 from quantplan.artifacts import read_json, read_table, write_json, write_table
-from quantplan.pipeline.compose import compose_settings, params_of
+from quantplan.pipeline.compose import compose_settings
+from quantplan.pipeline.params import workspace_job
 from quantplan.project import project_root
 from quantplan.review.card import describe_data, repeat_command, write_card
 from quantplan.review.report import write_report
@@ -21,7 +22,7 @@ def page(folder):
 
 
 def rewritten(folder):
-    write_report(folder)
+    write_report(workspace_job(folder))
     return page(folder)
 
 
@@ -47,25 +48,23 @@ def test_the_same_run_gives_the_same_page_anywhere(four_bits, copy):
 
 def test_failures_and_fallbacks_are_not_hidden(copy, capsys):
     params = copy / "params.yaml"
-    params.write_text(params.read_text().replace("max_kl: null", "max_kl: 1.0e-9"))
+    params.write_text(params.read_text().replace("max_kl: 1.0", "max_kl: 1.0e-9"))
     change_column(
         copy / "build/modules.parquet", "fallback", lambda n: ["starved", *[None] * (n - 1)]
     )
-    reload = {"status": "not tried", "loader": "vllm", "reason": "transformers [red]raises"}
-    write_json(copy / "reports/reload.json", reload | {"loaders": {"transformers": "failed"}})
+    reload = {"status": "not tried", "loader": "vllm", "reason": "vllm was [red]not run"}
+    write_json(copy / "reports/reload.json", read_json(copy / "reports/reload.json") | reload)
     text = rewritten(copy)
     assert "Failed: KL is above the limit of 1e-09" in text
     assert re.search(r"0\.self_attn\.q_proj</code></td><td>starved</td><td[^>]*>512<", text)
-    print_summary(copy)
+    print_summary(workspace_job(copy))
     out = capsys.readouterr().out
     for words in (
-        "Not proved to load: transformers [red]raises",
-        "vLLM itself",
+        "Not proved to load: vllm was [red]not run",
         "1 of the matrices",
     ):
         assert words in text and words in out
-    assert str(copy / "build" / "quantized") in out and "Top-1 agreement" in out
-    assert f"quantplan save --from {copy} DEST" in out
+    assert "Top-1 agreement" in out
 
 
 def test_a_lossless_run_has_nothing_to_plot(copy):
@@ -114,6 +113,12 @@ def test_the_recorded_command_gives_the_same_settings(eight_bits, inputs, monkey
     provenance = read_json(eight_bits / "build/quantized/provenance.json")
     command = repeat_command(provenance).replace("SOURCE_FOLDER", "model").replace("\\\n", "")
     monkeypatch.chdir(inputs)
-    again = params_of(compose_settings(project_root(), shlex.split(command)[2:]))
+    again = compose_settings(project_root(), shlex.split(command)[2:]).values()
     first = Run(eight_bits).params()
     assert again | {"evaluation": None} == first | {"evaluation": None}
+
+
+def test_a_loader_that_never_ran_is_not_said_to_have_passed(run):
+    folder = run("format.loader=vllm", "method=rtn")
+    assert "Quantized, but not proved to load" in page(folder)
+    assert "Not proved to load: vllm was not run" in page(folder)

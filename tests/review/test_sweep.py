@@ -27,7 +27,7 @@ def test_the_front_is_per_model_and_text_and_failures_keep_their_row(
             ["same=1"],
             None,
         ),
-        (point(four_bits, tmp_path / "limit", ("max_kl: null", "max_kl: 0")), ["same=1"], "KL is"),
+        (point(four_bits, tmp_path / "limit", ("max_kl: 1.0", "max_kl: 0")), ["same=1"], "KL is"),
         (point(four_bits, tmp_path / "stale"), ["same=1"], "no [/such] file"),
         (tmp_path / "never made", ["same=1"], "refused"),
     ]

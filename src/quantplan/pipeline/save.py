@@ -2,14 +2,13 @@
 
 import hashlib
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 from dvc_data.hashfile.hash_info import HashInfo
 from dvc_data.hashfile.tree import Tree
 
 from quantplan import paths
-from quantplan.delivery import deliver, room_in
+from quantplan.delivery import clear, deliver, room_in
 from quantplan.errors import QuantplanError, some
 from quantplan.job import Job
 from quantplan.pipeline.cache import locked
@@ -26,7 +25,7 @@ UNDER_WAY = Path(".dvc/tmp/saving")  # a link to the copy that is being made
 def save_checkpoint(workspace: Path, destination: Path) -> None:
     run, job = Run(workspace), workspace_job(workspace)
     with locked(workspace):
-        drop_partial_copy(workspace)
+        _drop_partial_copy(workspace)
         finished = {"reload", "evaluate", "report"} <= run.recorded().keys()
         if why := staleness(run) if finished else "it has not run to its end":
             raise QuantplanError(
@@ -40,21 +39,18 @@ def save_checkpoint(workspace: Path, destination: Path) -> None:
             )
         require_within_limit(run.report("metrics"), job.settings.evaluation.max_kl)
         with room_in(destination) as room:
-            (workspace / UNDER_WAY).symlink_to(room / "copy")
+            (workspace / UNDER_WAY).symlink_to(room)
             try:
                 deliver(_verified_copy(run, room / "copy"), room)
             finally:
-                drop_partial_copy(workspace)
+                shutil.rmtree(room / "copy", ignore_errors=True)
+                (workspace / UNDER_WAY).unlink()
 
 
-def drop_partial_copy(workspace: Path) -> None:
+def _drop_partial_copy(workspace: Path) -> None:
     """Remove what a save from this workspace left when it was killed, wherever that went."""
     if (link := workspace / UNDER_WAY).is_symlink():
-        copy = link.readlink()
-        shutil.rmtree(copy, ignore_errors=True)
-        with suppress(OSError):
-            if [path.name for path in copy.parent.iterdir()] == ["lock"]:
-                shutil.rmtree(copy.parent)
+        clear(link.readlink())
         link.unlink()
 
 

@@ -9,6 +9,7 @@ import yaml
 from huggingface_hub.repocard import REGEX_YAML_BLOCK
 
 from quantplan.artifacts import write_json
+from quantplan.data.request import MEMORY
 from quantplan.dotted import flatten
 from quantplan.review.markdown import block, code, table
 
@@ -20,6 +21,7 @@ HYDRA_WORDS = ("null", "true", "false", "inf", "nan")
 LOADERS = {
     "passed": "loaded a tiny twin of this model, exported in the same way, correctly",
     "failed": "**failed on a tiny twin of this model: do not load these files with it**",
+    "refused": "**cannot take these files**",
     "not tried": "not tried",
 }
 
@@ -42,14 +44,10 @@ def repeat_command(provenance: dict[str, Any]) -> str:
     settings = flatten(provenance["settings"])
     groups = {name: settings.pop(f"{name}.name") for name in ("method", "format")}
     settings["model.source"] = settings["model.source"] or "SOURCE_FOLDER"
+    if settings["calibration.source"].startswith(MEMORY):
+        settings["calibration.source"] = "CALIBRATION_FILE"
     words = (f"{k}={_hydra(v)}" for k, v in (groups | dict(sorted(settings.items()))).items())
     return " \\\n  ".join(["quantplan run", *map(shlex.quote, words)])
-
-
-def _describe_scheme(scheme: dict[str, Any]) -> str:
-    if scheme["grid"] != "int":
-        return scheme["grid"]
-    return f"{scheme['bits']}-bit {'symmetric' if scheme['symmetric'] else 'asymmetric'}"
 
 
 def describe_data(record: dict[str, Any]) -> str:
@@ -86,7 +84,10 @@ def write_card(out: Path, provenance: dict[str, Any]) -> None:
     facts = [
         ("Source", source),
         ("Method", code(settings["method"]["name"])),
-        ("Weights", f"{_describe_scheme(scheme)}; config.json has the groups"),
+        (
+            "Weights",
+            ", ".join(f"{code(k)} ({n:,} matrices)" for k, n in provenance["schemes"].items()),
+        ),
         *(("Rule", code({k: v for k, v in r.items() if v is not None})) for r in scheme["rules"]),
         ("Format", f"{code(settings['format']['name'])}, for {code(rehearsal['loader'])}"),
         ("Calibration", code(describe_data(provenance["calibration"]))),
@@ -98,6 +99,7 @@ def write_card(out: Path, provenance: dict[str, Any]) -> None:
         + (f" The source's own card is in [{SOURCE_CARD}]({SOURCE_CARD})." if source_card else ""),
         table(("Setting", "Value"), facts),
         "## Loading",
+        *rehearsal["usage"],
         table(
             ("Loader", "Result"), ((k, LOADERS[v]) for k, v in sorted(rehearsal["loaders"].items()))
         ),

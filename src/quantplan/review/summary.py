@@ -51,18 +51,20 @@ def figures(job: Job) -> list[Figure]:
 
 
 def loading(job: Job) -> str:
-    """What the stock loader did with the exported files."""
+    """What the named loader did with the exported files."""
     reload = read_json(job.path(paths.RELOAD))
-    if reload["loaders"]["transformers"] != "passed":
-        return f"Not proved to load: {reload['reason']}."
-    layers = "" if reload["layers"] == "all" else ", cut to one layer of each layout,"
-    return f"The exported files{layers} were {reload['reason']}, and gave the expected logits."
+    verdict = "Proved" if reload["status"] == "passed" else "Not proved"
+    cut = " The model was cut to one layer of each layout." * (reload["layers"] not in ("all", []))
+    return f"{verdict} to load: {reload['reason']}.{cut}"
 
 
 def cautions(job: Job) -> list[str]:
     notes = audit_cautions(read_json(job.path(paths.COVERAGE)))
-    if read_json(job.path(paths.RELOAD))["loader"] == "vllm":
-        notes.append("The files follow vLLM's rules, but vLLM itself was not tried.")
+    if job.checkpoint.pin.get("cached_files_only"):
+        notes.append(
+            "The source was pinned offline, so files that were not in the cache are missing. "
+            "Online, `dvc repro --force pin` adds them."
+        )
     if read_json(job.path(paths.EVALUATION) / "record.json")["source"] == "generated":
         notes.append(
             "Scored on text that the source model generated, so perplexity cannot be compared "

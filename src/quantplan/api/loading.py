@@ -8,11 +8,13 @@ from torch import nn
 
 from quantplan.checkpoint.weights import Weights
 from quantplan.formats.read import open_quantized, recorded_method
-from quantplan.model.loader import load_whole
+from quantplan.model.pretrained import load_pretrained
 from quantplan.plan.definition import Definition, EffectivePlan
 from quantplan.plan.module_plan import ModulePlan
 from quantplan.plan.registry import load_definitions
 from quantplan.plan.subsets import SharedInputPlan
+from quantplan.settings import parse_settings
+from quantplan.workspace import own_definitions
 
 
 class LoadedModel:
@@ -31,7 +33,7 @@ class LoadedModel:
     @cached_property
     def model(self) -> nn.Module:
         """The transformers model, with dequantized weights."""
-        return load_whole(self._weights, trust_remote_code=self._trust_remote_code)
+        return load_pretrained(self._weights, self._trust_remote_code)
 
     def module_plan(self) -> ModulePlan:
         return self._plan.module_plan
@@ -55,12 +57,15 @@ def load(
 ) -> LoadedModel:
     """Open a Hub id or a folder. A quantized checkpoint supplies its own method.
 
-    Definitions in `./definitions` add to the packaged ones, and `module_tree` replaces the tree.
+    The workspace's definitions, or those in `./definitions`, add to the packaged ones, and
+    `module_tree` replaces the tree.
     """
+    if method is not None:
+        parse_settings({"method": method})
     weights = open_quantized(source, revision)
     config = weights.checkpoint.config
     method = recorded_method(config) or method
-    registry = load_definitions(Path("definitions"))
+    registry = load_definitions(own_definitions())
     if module_tree is not None and config["model_type"] not in registry.model_types:
         definition = Definition((config["model_type"],))
     else:

@@ -1,0 +1,1 @@
+"""What Python programs call: `quantplan.load` and `quantplan.quantize`."""

@@ -1,0 +1,45 @@
+"""A model in memory, written as the checkpoint that it stands for. The model is left as it is."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from quantplan.errors import QuantplanError
+
+
+def is_live(model: Any) -> bool:
+    return isinstance(model, nn.Module) and hasattr(model, "save_pretrained")
+
+
+def save_live(model: Any, tokenizer: Any, folder: Path) -> None:
+    if getattr(model, "hf_quantizer", None) is not None:
+        raise QuantplanError(
+            "The model was loaded quantized. Load it in floats, with its adapter if it has one."
+        )
+    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    if hasattr(model, "peft_config"):
+        model = _merged(model)
+    # Saving writes the model's type and class into its config.
+    twin = copy.copy(model)
+    twin.config = copy.deepcopy(model.config)
+    twin.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _merged(model: Any) -> Any:
+    """Merging changes weights in place and cannot be undone exactly, so it gets a copy."""
+    if not hasattr(model, "merge_and_unload"):
+        raise QuantplanError(
+            "The model's adapter cannot be merged into its weights. Open a LoRA adapter with "
+            "peft.PeftModel.from_pretrained, and pass that."
+        )
+    if any(parameter.is_meta for parameter in model.parameters()):
+        raise QuantplanError(
+            "Part of the model is offloaded. Load it whole, on the CPU if need be."
+        )
+    on_host = {
+        id(p): nn.Parameter(p.detach().to("cpu", copy=True), False) for p in model.parameters()
+    }
+    return copy.deepcopy(model, on_host).merge_and_unload()

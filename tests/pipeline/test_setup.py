@@ -1,0 +1,99 @@
+"""`quantplan compose` adds to the setup, and every way to run starts from it."""
+
+from pathlib import Path
+
+import pytest
+from dvc.utils.hydra import compose_and_dump
+from workspaces import hashes
+
+from quantplan.pipeline.compose import compose_settings
+from quantplan.pipeline.conf_edits import ignored_edits
+from quantplan.pipeline.params import read_settings, read_yaml
+from quantplan.settings import Settings, parse_settings
+
+ONBOARDING = ("model.source=org/mine", "method=tuned", "method.steps=3", "calibration.samples=7")
+
+
+@pytest.fixture
+def workspace(quantplan, tmp_path):
+    quantplan("init", ".")
+    quantplan("compose", *ONBOARDING, "engine.ranks=2")
+    return tmp_path
+
+
+def edit(path, old, new):
+    assert old in Path(path).read_text()
+    Path(path).write_text(Path(path).read_text().replace(old, new, 1))
+
+
+def experiment(workspace, *overrides):
+    """The settings that `dvc exp run -S` composes, by DVC's own function."""
+    out = workspace / ".dvc/experiment.yaml"
+    compose_and_dump(out, str(workspace / "conf"), None, "config", "hydra_plugins", list(overrides))
+    return parse_settings(read_yaml(out))
+
+
+def test_one_more_setting_changes_only_that_and_says_so(quantplan, workspace):
+    before = read_settings(workspace).values()
+    assert quantplan("compose", "scheme.bits=3") == "scheme.bits: 4 → 3\n"
+    before["scheme"]["bits"] = 3
+    assert read_settings(workspace).values() == before
+    assert (before["model"]["source"], before["method"]["steps"]) == ("org/mine", 3)
+    assert compose_settings(workspace, []) == experiment(workspace) == read_settings(workspace)
+    assert quantplan("compose") == "Nothing changed.\n"
+
+
+@pytest.mark.parametrize("composer", [compose_settings, lambda w, words: experiment(w, *words)])
+def test_naming_a_file_replaces_its_group_alone(workspace, composer):
+    settings = composer(workspace, ["method=rtn"])
+    assert settings.values()["method"] == {"name": "rtn", "rotate": False}
+    assert (settings.model.source, settings.engine.ranks) == ("org/mine", 2)
+    assert composer(workspace, ["model=smollm2"]).model == Settings().model
+
+
+def test_a_reset_starts_again_and_leaves_nothing_behind(quantplan, workspace):
+    assert compose_settings(workspace, ["setup=none"]) == Settings()
+    (workspace / "params.yaml").write_text("[damaged")
+    quantplan("compose", "--reset")
+    quantplan("init", "new")
+    assert read_settings(workspace) == Settings()
+    assert hashes(workspace / "conf") == hashes(workspace / "new/conf")
+
+
+def test_edits_of_params_and_of_conf_both_count(quantplan, workspace):
+    edit("params.yaml", "samples: 7", "samples: null")  # back to the default
+    edit("params.yaml", "symmetric: true", "symmetric: false")
+    edit("conf/base.yaml", "length: 512", "length: 256")
+    assert "calibration.length is 256 there but 512 here. " in ignored_edits(workspace)
+    wanted = compose_settings(workspace, [])
+    found = (wanted.calibration.samples, wanted.scheme.symmetric, wanted.calibration.length)
+    assert found == (None, False, 256)
+    quantplan("compose")
+    assert read_settings(workspace) == experiment(workspace) == wanted
+
+
+def test_a_method_that_was_changed_by_hand_takes_overrides(workspace):
+    (workspace / "params.yaml").write_text("method: {name: awq, rotate: true}")
+    method = compose_settings(workspace, ["method.exponents=4"]).method
+    assert (method.name, method.rotate, method.exponents) == ("awq", True, 4)
+
+
+def test_a_value_wins_over_one_that_config_yaml_sets(quantplan, workspace):
+    edit("conf/config.yaml", "device: auto", "device: auto\nscheme: {bits: 5}")
+    quantplan("compose", "scheme.bits=3", r"calibration.column='\${oc.env:HOME}'")
+    assert experiment(workspace) == read_settings(workspace)
+    assert experiment(workspace).scheme.bits == 3
+    assert experiment(workspace).calibration.column == "${oc.env:HOME}"
+
+
+def test_another_model_inherits_neither_revision_nor_trust(quantplan, workspace):
+    quantplan("compose", "model.revision=v2", "model.trust_remote_code=true")
+    for source, wanted in (("org/mine", ("v2", True)), ("org/other", (None, False))):
+        model = compose_settings(workspace, [f"model.source={source}"]).model
+        assert (model.revision, model.trust_remote_code) == wanted
+
+
+def test_a_refused_override_changes_nothing(quantplan, workspace):
+    before = hashes(workspace)
+    quantplan("compose", "scheme.bits=3", "calibration.length=1", status=2)
+    assert hashes(workspace) == before
