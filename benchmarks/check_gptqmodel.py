@@ -27,7 +27,7 @@ from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
 from quantplan.formats.export import export
 from quantplan.formats.read import open_quantized
-from quantplan.methods.registry import make_method
+from quantplan.methods.rtn import Rtn
 from quantplan.model.loader import load_whole
 from quantplan.model.twin import build_twin, twin_tokens
 from quantplan.plan.registry import load_definitions
@@ -91,7 +91,7 @@ def round_and_export(
     request, accepted = SchemeRequest(**scheme), limits(format_name, loader)
     targets, _ = validate(weights.manifest, owners, definition, "rtn", request, accepted, config)
     codes, scratch = out.with_suffix(".codes"), out.with_suffix(".scratch")
-    plan, method = definition.effective("rtn"), make_method("rtn")
+    plan, method = definition.effective("rtn"), Rtn()
     quantize(weights, targets, plan, [], method, twin_tokens(), codes, scratch=scratch)
     export(weights, owners, targets, codes, out, format_name, method="rtn", quiet=True)
 

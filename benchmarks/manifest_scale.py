@@ -28,7 +28,7 @@ from quantplan.checkpoint.files import Checkpoint
 from quantplan.checkpoint.manifest import SCHEMA
 from quantplan.checkpoint.weights import Weights
 from quantplan.plan.registry import load_definitions
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 from quantplan.targets import targets_table
 
 ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F32": 4}

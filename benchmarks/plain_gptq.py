@@ -1,12 +1,13 @@
 """GPTQ as usually written, as a baseline: float32 Gram matrices and three factorizations."""
 
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
 
 from quantplan.grids.codes import Codes
-from quantplan.methods.base import Method, Solution
+from quantplan.methods.base import Method
+from quantplan.methods.steps import Steps
+from quantplan.solvers.base import Needs, Solution, Solver
 
 
 class PlainStatistics:
@@ -20,9 +21,15 @@ class PlainStatistics:
         self.tokens[index] += len(x)
 
 
-@dataclass(frozen=True)
 class PlainGptq(Method):
     name: ClassVar[str] = "plain"
+
+    def build(self):
+        return Steps(solver=PlainSolver())
+
+
+class PlainSolver(Solver):
+    needs = Needs.INPUTS
 
     def statistics(self, weight):
         return PlainStatistics(weight)
@@ -31,7 +38,8 @@ class PlainGptq(Method):
         solved = [
             solve_one(w.float(), h, scheme) for w, h in zip(weight, statistics.gram, strict=True)
         ]
-        codes = Codes(scheme, *map(torch.stack, zip(*solved, strict=True)))
+        levels, scales = map(torch.stack, zip(*solved, strict=True))
+        codes = Codes(scheme, {"codes": levels, "scales": scales})
         unmeasured = torch.zeros(weight.shape[:2])
         return Solution(codes, [0.01] * len(weight), unmeasured, unmeasured, [None] * len(weight))
 

@@ -14,7 +14,7 @@ from quantplan.formats.export import export
 from quantplan.grids.store import CodeStore
 from quantplan.methods.registry import METHODS
 from quantplan.plan.registry import load_definitions
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 from quantplan.targets import Scheme
 
 

@@ -74,6 +74,8 @@ def test_rows_shared_out_by_panel_get_the_codes_of_one_rank(tmp_path, monkeypatc
 
 
 def test_ranks_train_the_same_scales_from_different_batches(tmp_path):
+    for index in "01":  # transformers saves nothing from a rank other than the first
+        tiny_checkpoint(tmp_path / index)
     assert two_ranks(train_a_share, tmp_path) == [0, 0]
     first, second = (torch.load(tmp_path / f"{index}.pt") for index in (0, 1))
     torch.testing.assert_close(first, second, rtol=0, atol=0)
