@@ -8,12 +8,15 @@ from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 from quantplan.audit.residuals import Residual, find_residuals
 from quantplan.errors import QuantplanError
 from quantplan.grids.store import CodeStore
+from quantplan.methods.awq import Awq
 from quantplan.methods.drift import Drift
 from quantplan.methods.gptq import Gptq
 from quantplan.methods.steps import Steps
 from quantplan.methods.tuned import Tuned
 from quantplan.solvers.base import Solver
+from quantplan.solvers.second_order import SecondOrder
 from quantplan.stream import routed
+from quantplan.transforms.factors import ScaleByActivations
 
 
 class Spy(Solver):
@@ -233,3 +236,14 @@ def test_a_module_without_a_fisher_matrix_is_recorded_as_such(tmp_path):
     records = Job(save(model, tmp_path / "model"), Tuned(steps=0)).run(tmp_path, tiny_tokens(2))
     unweighted = {r["path"] for r in records.values() if r["fallback"] == "unweighted"}
     assert unweighted == {"mlp.gate_proj", "mlp.up_proj"}
+
+
+def test_steps_of_two_methods_make_a_third(tmp_path):
+    class Both(Awq):
+        def build(self):
+            return Steps(prepare=ScaleByActivations(self.exponents), solver=SecondOrder(0.05))
+
+    folder = tiny_checkpoint(tmp_path / "model", num_hidden_layers=1)
+    awq, both = (Job(folder, m(exponents=3)).run(tmp_path / m.__name__) for m in (Awq, Both))
+    assert CodeStore(tmp_path / "Both/codes").float_keys
+    assert all(both[name]["error"] < awq[name]["error"] for name in awq)
