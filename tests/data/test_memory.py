@@ -48,6 +48,12 @@ def test_texts_chats_and_dicts_may_be_mixed(tmp_path, column):
     assert rows[-1].tools == [{"name": "f"}]
 
 
+def test_an_arrow_table_does_not_pad_a_calls_arguments(tmp_path):
+    calls = [[{"name": "f", "arguments": {name: 1}}] for name in "xy"]
+    chats = [[{"role": "assistant", "content": "", "tool_calls": call}] for call in calls]
+    assert read_rows(write_rows(pa.table({"messages": chats}), tmp_path))[1] == chats
+
+
 def test_only_an_iterator_is_stopped_and_its_record_says_so(weights, tmp_path, monkeypatch, caplog):
     def count(rows, tokens=0):
         return len(read_rows(write_rows(rows, tmp_path, tokens=tokens))[1])

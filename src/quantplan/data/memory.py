@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from quantplan.data.request import MEMORY, MEMORY_FILE, MEMORY_HEAD_FILE
-from quantplan.data.rows import find_columns, to_row
+from quantplan.data.rows import find_columns, to_row, unpadded
 from quantplan.errors import QuantplanError
 
 # An iterator may never end, so it is read up to either of these, or further if many tokens are due.
@@ -23,6 +23,7 @@ def write_rows(rows: Any, folder: Path, column: str | None = None, tokens: int =
     Whatever has a length is written whole. `tokens` is how many will be asked for, if known.
     Only the columns that are read are written, so the others may hold anything.
     """
+    arrow = hasattr(rows, "to_pylist") or hasattr(rows, "features")  # a table, or `datasets`
     if hasattr(rows, "itertuples"):  # a pandas DataFrame iterates over its columns' names
         rows = rows.to_dict("records")
     elif hasattr(rows, "to_pylist"):  # as an Arrow table does over its columns
@@ -42,7 +43,7 @@ def write_rows(rows: Any, folder: Path, column: str | None = None, tokens: int =
         for number, row in enumerate(rows, 1):
             if stopped := endless and (number > most_rows or characters > most_characters):
                 break
-            line, has_text = _line(row, column, f"Row {number} of the {MEMORY}")
+            line, has_text = _line(row, column, arrow, f"Row {number} of the {MEMORY}")
             characters += file.write(line + "\n")
             filled |= has_text
     if not filled:
@@ -58,7 +59,7 @@ def write_rows(rows: Any, folder: Path, column: str | None = None, tokens: int =
     return path.replace(folder / MEMORY_HEAD_FILE)
 
 
-def _line(row: Any, column: str | None, where: str) -> tuple[str, bool]:
+def _line(row: Any, column: str | None, arrow: bool, where: str) -> tuple[str, bool]:
     """The row as JSON, checked as the reader will check it, and whether it holds anything."""
     if hasattr(row, "tolist"):
         row = row.tolist()
@@ -69,8 +70,9 @@ def _line(row: Any, column: str | None, where: str) -> tuple[str, bool]:
     elif not isinstance(row, Mapping):
         raise QuantplanError(f"{where} is of type {type(row).__name__}. Give {ROWS}.")
     names = find_columns([name for name in row if isinstance(name, str)], column, where)
+    cells = {plain: unpadded(row[name]) if arrow else row[name] for plain, name in names.items()}
     try:
-        line = json.dumps({plain: row[name] for plain, name in names.items()}, default=_as_json)
+        line = json.dumps(cells, default=_as_json)
     except (TypeError, ValueError, RecursionError) as error:
         raise QuantplanError(f"{where} cannot be read: {error}. Give {ROWS}.") from None
     return line, bool(to_row(json.loads(line), column, where)[1])

@@ -7,13 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from quantplan.data.request import STREAMS, source_name
-from quantplan.data.rows import Cells, Row, find_columns, has_column, to_row
+from quantplan.data.rows import Cells, Row, find_columns, has_column, to_row, unpadded
 from quantplan.errors import QuantplanError
 
 Table = tuple[str | None, list[Row]]  # the columns that gave rows, and the rows
@@ -177,15 +176,4 @@ def _parquet(file: pq.ParquetFile, groups: Iterable[int], column: str | None, na
         table = file.read_row_group(group, list(names.values()))
         values = zip(*(table[stored].to_pylist() for stored in names.values()), strict=True)
         for number, cells in enumerate(values, firsts[group]):
-            yield f"{name}, row {number}", dict(zip(names, map(_unpadded, cells), strict=True))
-
-
-def _unpadded(value: Any) -> Any:
-    """Parquet gives each object the fields of all, as nulls, which a template would print."""
-    if isinstance(value, list):
-        return list(map(_unpadded, value))
-    if isinstance(value, dict):
-        # A message keeps its null content, or it would look like one that names its text otherwise.
-        kept = ("content", "value") if "role" in value or "from" in value else ()
-        return {k: _unpadded(v) for k, v in value.items() if v is not None or k in kept}
-    return value
+            yield f"{name}, row {number}", dict(zip(names, map(unpadded, cells), strict=True))

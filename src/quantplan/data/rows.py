@@ -82,6 +82,17 @@ def to_row(cells: Cells, column: str | None, where: str) -> tuple[str | None, Ro
     return None, ""
 
 
+def unpadded(value: Any) -> Any:
+    """Arrow gives each object the fields of all, as nulls, which a template would print."""
+    if isinstance(value, list):
+        return list(map(unpadded, value))
+    if isinstance(value, dict):
+        # A message keeps its null content, or it would look like one that names its text otherwise.
+        kept = ("content", "value") if "role" in value or "from" in value else ()
+        return {k: unpadded(v) for k, v in value.items() if v is not None or k in kept}
+    return value
+
+
 def _plain(name: str) -> str:
     return name.strip().casefold()
 

@@ -67,7 +67,7 @@ class Template:
 
     def _accepted(self, role: str, tools: Tools) -> list[type]:
         if (key := (role, bool(tools))) not in self._forms:
-            forms = ((str, MARK), (list, _parts(MARK)))
+            forms: list[tuple[type, object]] = [(str, MARK), (list, _parts(MARK))]
             shown = [form for form, content in forms if self._shows(role, content, tools)]
             # A role that the trial cannot reach is given what the user's turns are.
             self._forms[key] = shown or ([str] if role == "user" else self._accepted("user", tools))
