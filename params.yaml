@@ -20,7 +20,7 @@ scheme:
   rules: []
 format:
   name: compressed_tensors
-  loader: transformers
+  loader: null
   python: null
 calibration:
   source: generated

@@ -11,7 +11,7 @@ scheme:
   signed_scales: false
   rules: []
 format:
-  loader: transformers
+  loader: null  # null: the format's own
   python: null  # the interpreter of the loader's environment; null: our own
 calibration:
   samples: null  # null: grows with the model

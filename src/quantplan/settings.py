@@ -17,7 +17,7 @@ from quantplan.data.request import GENERATED, check_source
 from quantplan.errors import QuantplanError
 from quantplan.methods.base import Method
 from quantplan.methods.registry import METHODS
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 
 CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
 ROLES = ("calibration", "evaluation")
@@ -53,7 +53,7 @@ class Output:
     """The group `format`."""
 
     name: Text = "compressed_tensors"
-    loader: Text = "transformers"
+    loader: Text | None = None  # None for the format's own
     python: Text | None = None  # the interpreter of the loader's environment; None for our own
 
 

@@ -16,10 +16,10 @@ from quantplan.checkpoint.pin import pin
 from quantplan.data.request import check_source
 from quantplan.devices import choose_device
 from quantplan.graph import stages
-from quantplan.hashes import versions
 from quantplan.job import Job
 from quantplan.project import project_root
 from quantplan.reach import code_stamp
+from quantplan.runtimes.registry import versions
 
 Stamp = dict[str, Any]
 
@@ -64,7 +64,8 @@ def _data(role: str, job: Job) -> Stamp:
 
 
 def _runtime(job: Job) -> Stamp:
-    return versions("transformers", "compressed-tensors", "gptqmodel", "optimum", "accelerate")
+    output = job.given.format
+    return versions(output.name, output.loader, output.python)
 
 
 FACTS: dict[str, Callable[[Job], Stamp]] = {

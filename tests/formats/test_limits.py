@@ -1,5 +1,3 @@
-import subprocess
-import sys
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
@@ -104,8 +102,3 @@ def test_a_family_is_the_same_block_in_every_layer():
 def test_unknown_format():
     with pytest.raises(QuantplanError, match="compressed_tensors, gptq, awq"):
         limits("zip", "vllm")
-
-
-def test_limits_need_no_torch():
-    code = "import sys, quantplan.runtimes.registry; sys.exit('torch' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)

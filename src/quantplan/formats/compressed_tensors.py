@@ -136,6 +136,8 @@ def usage(schemes: Collection[Scheme]) -> list[str]:
             "**For these zero points, transformers needs compressed-tensors 0.21 or later.** "
             "With 0.20 it stops on their shape."
         )
+    if any(scheme.grid == "mxfp4" for scheme in schemes):
+        text.append("On Blackwell GPUs vLLM also rounds activations, which was not scored.")
     return text
 
 

@@ -16,7 +16,7 @@ from quantplan.evaluation.reference import write_reference
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline.compose import current_settings
 from quantplan.plan.registry import load_definitions
-from quantplan.runtimes.limits import limits
+from quantplan.runtimes.registry import limits
 from quantplan.settings import Model
 from quantplan.workspace import own_definitions
 

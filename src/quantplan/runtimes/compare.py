@@ -82,9 +82,10 @@ class Comparison:
 
 def read_alone(weights: Weights, trust_remote_code: bool) -> None:
     """Where no runtime can run: stop on a tensor that is missing, misshapen or not finite."""
-    StreamedModel(weights, trust_remote_code=trust_remote_code)
+    unloaded = StreamedModel(weights, trust_remote_code=trust_remote_code).lineage.unloaded
     for key in weights.entries:
-        weights.read(key)
+        if key not in unloaded:
+            weights.read(key)
 
 
 def _streamed_log_probs(ours: StreamedModel, tokens: Tensor) -> Tensor:

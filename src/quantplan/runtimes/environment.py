@@ -56,7 +56,7 @@ class _Worker:
         self.log = TemporaryFile()  # noqa: SIM115  (it lives as long as the process)
         self.process = subprocess.Popen(
             _command(python, _RUN, script),
-            env=dict(variables) | _variables(python),
+            env=_variables(python) | dict(variables),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.log,
@@ -108,7 +108,7 @@ def workers_kept() -> Iterator[None]:
 def ask(
     script: str, python: str | None, request: Mapping[str, Any], variables: Mapping[str, str]
 ) -> dict[str, Any]:
-    """The answer of `script`, run by `python` with defaults for some environment `variables`."""
+    """The answer of `script`, run by `python` with some environment `variables` set."""
     with workers_kept():
         workers = _kept[os.getpid()]
         worker = workers.pop((script, python), None) or _Worker(script, python, variables)

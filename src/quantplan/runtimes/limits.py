@@ -165,9 +165,3 @@ def family(target: Target) -> str:
 def skip_rule(glob: str) -> str:
     """The override, quoted for a shell."""
     return f"""'scheme.rules=[{{match:"{glob}",skip:true}}]'"""
-
-
-def limits(format_name: str, loader: str | None = None) -> Limits:
-    from quantplan.runtimes import registry
-
-    return registry.limits(format_name, loader)

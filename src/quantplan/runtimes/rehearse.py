@@ -82,7 +82,7 @@ def rehearse(
             tried = comparison, replace(finding, tokenizer=tokenizer)
     usage = format.usage({target.scheme for target in targets})
     fields = {"layout": list(variant), "usage": usage}
-    return report(named, format_name, python, tried, refusals) | fields
+    return report(named, format_name, python, tried, refusals, "a tiny twin") | fields
 
 
 def _refusal(

@@ -34,7 +34,7 @@ def reload(
     named, weights = runtime_for(format.name, loader), format.open(folder, source, definition)
     if (runtime := to_try(format.name, loader, python)) is None:
         read_alone(weights, trust_remote_code)
-        return report(named, format.name, python, None, {}) | {"layers": []}
+        return report(named, format.name, python, None, {}, "the files") | {"layers": []}
 
     comparison = Comparison(runtime, format.name, python, trust_remote_code)
     ours = comparison.reading(weights)
@@ -57,4 +57,6 @@ def reload(
         tokenizer = runtime.check_tokenizer(source.checkpoint.folder(), folder)
         finding = replace(finding, tokenizer=tokenizer)
     loaded = [layer for layer in layers if layer not in bypassed] if bypassed else "all"
-    return report(named, format.name, python, (comparison, finding), {}) | {"layers": loaded}
+    return report(named, format.name, python, (comparison, finding), {}, "the files") | {
+        "layers": loaded
+    }

@@ -15,12 +15,13 @@ def report(
     python: str | None,
     tried: tuple[Comparison, Finding] | None,
     refusals: Mapping[str, str],
+    subject: str,
 ) -> dict[str, Any]:
     """`status` is that of the `named` runtime alone, whichever one was `tried`.
 
-    `refusals` holds, by runtime, what its rules do not take.
+    `refusals` holds, by runtime, what its rules do not take. `subject` is what was loaded.
     """
-    read = f"{format_named(format).reader} found every tensor that the model needs"
+    read = f"{format_named(format).reader} found every tensor of {subject}"
     loaders, details = {}, {"quantplan": read}
     for runtime in runtimes_of(format):
         name = runtime.name
@@ -34,7 +35,7 @@ def report(
         runtime, finding = tried[0].runtime, tried[1]
         name, versions = runtime.name, runtime.versions(format, python)
         used = ", ".join(f"{package} {version}" for package, version in versions.items())
-        did = finding.fault or "loaded the files and gave the expected logits"
+        did = finding.fault or f"loaded {subject} and gave the expected logits"
         loaders[name] = "failed" if finding.fault else "passed"
         details[name] = f"{name} {did} (with {used})"
         if finding.tokenizer:

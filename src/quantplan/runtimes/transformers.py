@@ -20,6 +20,7 @@ PACKAGES = {
 }
 KERNEL_DTYPES = {"gptq": "bfloat16", "awq": "bfloat16"}  # their kernels do not run in every type
 VARIABLES = {
+    "CUDA_VISIBLE_DEVICES": "",  # our side of the comparison runs on the CPU too
     "HF_HUB_OFFLINE": "1",  # the files are local, and no kernel is to be fetched
     "TORCHDYNAMO_DISABLE": "1",  # compiling takes minutes, for one forward
     "GPTQMODEL_CPU_WORKERS": "2",  # without which GPTQModel does not start on a small machine

@@ -10,13 +10,16 @@ from quantplan.data.tokens import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
 from quantplan.job import Job
+from quantplan.stages.plan import definition_of
 
 
 def run(job: Job) -> None:
     tokens = read_tokens(job.path(paths.EVALUATION))
     metrics, kl = evaluate(
         job.weights,
-        open_quantized(job.path(paths.QUANTIZED)),
+        open_quantized(
+            job.path(paths.QUANTIZED), source=job.weights, definition=definition_of(job)
+        ),
         job.path(paths.REFERENCE),
         tokens,
         job.device,

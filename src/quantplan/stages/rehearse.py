@@ -1,4 +1,4 @@
-"""Export a tiny twin and give it to the stock loader: the last check before the heavy work."""
+"""Export a tiny twin and give it to the loader: the last check before the heavy work."""
 
 from quantplan import paths
 from quantplan.artifacts import read_table, write_json
@@ -25,6 +25,7 @@ def run(job: Job) -> None:
         settings.format.name,
         settings.format.loader,
         trust,
+        python=job.runtime_python,
         definition=definition,
     )
     report["usage"] += holding.notes
