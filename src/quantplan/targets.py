@@ -35,9 +35,15 @@ class Scheme:
 
     @classmethod
     def of(cls, grid: str, **options: Any) -> Self:
-        """A scheme with the bits and groups that `grid` fixes."""
+        """A scheme with what `grid` fixes, and `options` for the rest."""
         spec = spec_of(grid)
-        fixed = {} if spec.adjustable else {"bits": spec.bits, "group_size": spec.group_size}
+        fixed: dict[str, Any] = {}
+        if not spec.adjustable:
+            signed = bool(spec.block) and not spec.has_offsets
+            fixed = {"bits": spec.bits, "group_size": spec.group_size}
+            fixed |= {"symmetric": not spec.has_offsets, "signed_scales": signed}
+        if spec.block:
+            fixed["scale_dtype"] = "float16"
         return cls(grid, **options | fixed)
 
     @property
@@ -46,7 +52,9 @@ class Scheme:
 
     @property
     def label(self) -> str:
-        """`int4 g64 asymmetric`."""
+        """`int4 g64 asymmetric`, or `q4_k`."""
+        if self.spec.block:
+            return self.grid
         words = [f"{self.grid}{self.bits}" if self.spec.adjustable else self.grid]
         words.append("per row" if self.group_size == -1 else f"g{self.group_size}")
         return " ".join(words if self.symmetric else [*words, "asymmetric"])
@@ -64,7 +72,7 @@ class Scheme:
     @property
     def column_multiple(self) -> int:
         """What the width of a matrix must be a multiple of."""
-        return max(self.group_size, 1)
+        return self.spec.block or max(self.group_size, 1)
 
     def group_width(self, columns: int) -> int:
         return columns if self.group_size == -1 else self.group_size
@@ -74,6 +82,7 @@ class Scheme:
         shapes = {
             "weight": (rows, columns),
             "group": (rows, columns // self.group_width(columns)),
+            "block": (rows, columns // self.column_multiple),
             "matrix": (1, 1),
         }
         return {

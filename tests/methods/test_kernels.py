@@ -60,7 +60,7 @@ def test_a_wrong_kernel_is_noticed_and_not_used(monkeypatch, caplog, broken):
         "sweep": lambda t, v, b, *rest: reference.sweep(t, v, b * 0, *rest),
     }
     kernels = SimpleNamespace(**vars(reference) | {broken: wrong[broken]})
-    monkeypatch.setattr(choose, "import_module", lambda _: kernels)
+    monkeypatch.setattr(choose, "_fused", lambda _: kernels)
     assert choose.kernels_for.__wrapped__(CPU) is reference
     assert "wrong on cpu" in caplog.text
 

@@ -2,7 +2,8 @@ import pytest
 import torch
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, solver, weights
 
-from quantplan.grids.grid import Rounded, as_columns, make_grid
+from quantplan.grids.base import Rounded, as_columns
+from quantplan.grids.registry import make_grid
 from quantplan.solvers import two_sided
 from quantplan.solvers.hessian import factor
 from quantplan.solvers.statistics import Statistics

@@ -140,6 +140,7 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
         count = sum(cell["tensors"] for cell in unloaded.values())
         fate = "left out" if "dropped" in unloaded else "carried over"
         lines.append(f"Never loaded     {count:,} tensors, {fate}")
+    lines += coverage.get("fallbacks", [])
     for rule in coverage["rules"]:
         lines.append(
             f"Rule {rule['match']!r} decides {rule['won']} of its {rule['matched']} matches"

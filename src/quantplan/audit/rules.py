@@ -2,15 +2,18 @@
 
 import fnmatch
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import field
-from typing import Annotated, Any, Literal
+from functools import cache, partial
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import ConfigDict, Field
 from pydantic.dataclasses import dataclass
 
+from quantplan.audit import gguf_types
 from quantplan.errors import QuantplanError, some
-from quantplan.grids.spec import Spec, spec_of
+from quantplan.grids.spec import GGUF_TYPES, SPECS, Spec, spec_of
 from quantplan.names import collapse, distinct, nearest
 from quantplan.targets import Scheme
 
@@ -30,12 +33,7 @@ class Rule:
     bits: Bits | None = None
     group_size: GroupSize | None = None
     skip: bool | None = None
-
-    def get(self, name: str) -> Any:
-        return getattr(self, name)
-
-    def items(self) -> Any:
-        return vars(self).items()
+    grid: str | None = None
 
 
 @dataclass(frozen=True, config=CLOSED)
@@ -48,24 +46,36 @@ class SchemeRequest:
     symmetric: bool = True
     signed_scales: bool = False
     rules: list[Rule] = field(default_factory=list)
+    embedding: Any = "auto"  # a number of bits, a GGUF type, keep or auto
+    head: Any = "auto"  # likewise
 
     def __post_init__(self) -> None:
         spec = spec_of(self.grid, "scheme.grid")
-        if not (spec.adjustable or self.symmetric):
+        if not (spec.adjustable or spec.has_offsets or self.symmetric):
             raise QuantplanError(f"{self.grid} has no zero points. Set scheme.symmetric=true.")
         _check_fixed("scheme", spec, self.bits, self.group_size)
         for index, rule in enumerate(self.rules):
             where = f"scheme.rules[{index}]"
-            if rule.skip and (rule.bits or rule.group_size):
+            if rule.skip and (rule.grid or rule.bits or rule.group_size):
                 raise QuantplanError(f"{where} both skips and sets a scheme. Keep one of the two.")
-            _check_fixed(where, spec, rule.bits, rule.group_size)
+            own = spec_of(rule.grid or self.grid, f"{where}.grid")
+            _check_fixed(where, own, rule.bits, rule.group_size)
+        for setting, end in (("embedding", self.embedding), ("head", self.head)):
+            if end not in ("auto", "keep", *GGUF_TYPES, *range(2, 9)) or isinstance(end, float):
+                raise QuantplanError(
+                    f"scheme.{setting} is {end!r:.80}. Use auto, keep, a number of bits from 2 to "
+                    f"8, or a GGUF type: {', '.join(GGUF_TYPES)}."
+                )
         object.__setattr__(self, "bits", self.bits or spec.bits or DEFAULT_BITS)
         object.__setattr__(self, "group_size", spec.group_size or self.group_size)
 
 
 def _check_fixed(where: str, spec: Spec, bits: int | None, group_size: int | str | None) -> None:
     if spec.bits and bits not in (None, spec.bits):
-        raise QuantplanError(f"{where}.bits is {bits}, but {spec.name} has {spec.bits}.")
+        raise QuantplanError(
+            f"{where}.bits is {bits}, but {spec.name} has {spec.bits}. Remove it, or set "
+            f"{where}.grid too."
+        )
     if spec.group_size and group_size not in (None, "auto", spec.group_size):
         raise QuantplanError(
             f"{where}.group_size is {group_size}, but {spec.name} has {spec.group_size}."
@@ -113,43 +123,135 @@ def match_rules(
     return matches
 
 
+def _named(columns: Mapping[str, int]) -> str:
+    return some(f"{collapse(name)} ({columns[name]} columns)" for name in distinct(columns))
+
+
 def _require_division(size: int, columns: Mapping[str, int], spec: Spec) -> None:
-    misfits = [name for name, width in columns.items() if size != -1 and width % size]
+    misfits = {name: width for name, width in columns.items() if size != -1 and width % size}
     if not misfits:
         return
     widths = set(columns.values())
     valid = [str(g) for g in (256, *AUTO_GROUPS, 16, 8) if not any(w % g for w in widths)]
     remedy = f"Set scheme.group_size to {' or '.join([*valid, '-1 (whole rows)'])}, or give"
-    named = some(f"{collapse(name)} ({columns[name]} columns)" for name in distinct(misfits))
     raise QuantplanError(
-        f"Groups of {size} do not divide {named}. "
+        f"Groups of {size} do not divide {_named(misfits)}. "
         f"{remedy if spec.adjustable else 'Give'} these modules a rule in scheme.rules."
     )
 
 
-def resolve_schemes(
-    request: SchemeRequest, columns: Mapping[str, int], rules: Mapping[str, Rule], scale_dtype: str
-) -> dict[str, Scheme]:
-    """A scheme for each module in `columns`, given the rule that won it, if any."""
-    spec, no_rule = spec_of(request.grid), Rule("*")
-    by_size: dict[int | str, dict[str, int]] = {}
+class Asked(NamedTuple):
+    """What the settings ask for one module."""
+
+    grid: str
+    bits: int
+    group_size: int | str
+    symmetric: bool
+
+
+def _asked(request: SchemeRequest, rule: Rule | None) -> Asked:
+    """A rule inherits bits, groups and zero points only from a grid that leaves them open."""
+    rule, own = rule or Rule("*"), SPECS[request.grid]
+    spec, base = SPECS[rule.grid or request.grid], request if own.adjustable else SchemeRequest()
+    bits = spec.bits or rule.bits or base.bits or DEFAULT_BITS
+    group_size = spec.group_size or rule.group_size or base.group_size
+    return Asked(spec.name, bits, group_size, base.symmetric)
+
+
+def _takes_only_gguf(grids: Collection[str] | None) -> bool:
+    return bool(grids) and set(grids or ()) <= set(GGUF_TYPES)
+
+
+def _gguf_type(asked: Asked, grids: Collection[str] | None) -> str | None:
+    """The GGUF type that is meant, if one is."""
+    if SPECS[asked.grid].adjustable and _takes_only_gguf(grids):
+        return gguf_types.matching(asked.bits, asked.group_size, asked.symmetric)
+    return asked.grid if asked.grid in GGUF_TYPES else None
+
+
+def choose_schemes(
+    request: SchemeRequest,
+    columns: Mapping[str, int],
+    rules: Mapping[str, Rule],
+    scale_dtype: str,
+    grids: Collection[str] | None = None,
+) -> tuple[dict[str, Scheme], list[str]]:
+    """A scheme for each module in `columns`, given the rule that won it, and notes on fallbacks.
+
+    `grids` are those that the runtime accepts. A module that no GGUF type fits gets no scheme.
+    """
+    asked_by, gguf_type = cache(partial(_asked, request)), cache(partial(_gguf_type, grids=grids))
+    fitting, scheme_of = cache(gguf_types.fitting), cache(Scheme.of)
+    schemes: dict[str, Scheme] = {}
+    misfits: dict[tuple[str, str | None], dict[str, int]] = defaultdict(dict)
+    by_size: dict[tuple[str, int | str], dict[str, int]] = defaultdict(dict)
     for name, width in columns.items():
-        size = spec.group_size or rules.get(name, no_rule).group_size or request.group_size
-        by_size.setdefault(size, {})[name] = width
-    signed = request.signed_scales and request.symmetric and spec.adjustable
-    schemes = {}
-    for asked, widths in by_size.items():
+        asked = asked_by(rules.get(name))
+        if not (wanted := gguf_type(asked)):
+            by_size[asked.grid, asked.group_size][name] = width
+            continue
+        if found := fitting(wanted, width):
+            schemes[name] = scheme_of(found)
+        if found != wanted:
+            misfits[wanted, found][name] = width
+    for (grid, wish), widths in by_size.items():
         dividing = (g for g in AUTO_GROUPS if not any(w % g for w in set(widths.values())))
-        size = asked if isinstance(asked, int) else next(dividing, AUTO_GROUPS[-1])
-        _require_division(size, widths, spec)
-        by_bits = {
-            bits: Scheme(request.grid, bits, size, request.symmetric, signed, scale_dtype)
-            for bits in range(2, 9)
-        }
+        size = wish if isinstance(wish, int) else next(dividing, AUTO_GROUPS[-1])
+        _require_division(size, widths, SPECS[grid])
         for name in widths:
-            schemes[name] = by_bits[rules.get(name, no_rule).bits or request.bits or DEFAULT_BITS]
-    return schemes
+            asked = asked_by(rules.get(name))
+            schemes[name] = scheme_of(
+                grid,
+                bits=asked.bits,
+                group_size=size,
+                symmetric=asked.symmetric,
+                signed_scales=request.signed_scales and asked.symmetric,
+                scale_dtype=scale_dtype,
+            )
+    notes = [_fallback_note(*change, widths) for change, widths in misfits.items()]
+    return {name: schemes[name] for name in columns if name in schemes}, notes
 
 
-def scheme_label(scheme: Scheme) -> str:
-    return scheme.label
+def _fallback_note(wanted: str, found: str | None, columns: Mapping[str, int]) -> str:
+    count = f"{len(columns):,} matrices" if len(columns) > 1 else "1 matrix"
+    fate = f"{found} is used for {count}" if found else f"no type fits {count}, left in floats"
+    need = f"{wanted} needs a multiple of {SPECS[wanted].block} columns"
+    return f"{need}, so {fate}: {_named(columns)}."
+
+
+def end_scheme(
+    request: SchemeRequest,
+    end: Literal["embedding", "head"],
+    columns: int,
+    scale_dtype: str,
+    grids: Collection[str] | None,
+    tied: bool,
+) -> Scheme | None:
+    """What `scheme.embedding` or `scheme.head` means. None leaves the matrix as it is."""
+    wishes = {request.embedding, request.head} if tied else {getattr(request, end)}
+    if len(wishes := wishes - {"auto"}) > 1:
+        raise QuantplanError(
+            f"scheme.embedding is {request.embedding} and scheme.head is {request.head}, but this "
+            "model ties the two into one matrix. Set only one of them."
+        )
+    wish = wishes.pop() if wishes else "auto"
+    if wish == "auto" and _takes_only_gguf(grids):
+        layers = _gguf_type(_asked(request, None), grids)
+        found = layers and gguf_types.customary(layers, columns, is_head=tied or end == "head")
+        return Scheme.of(found) if found else None
+    if wish in ("auto", "keep"):
+        return None
+    if isinstance(wish, int):
+        rule = Rule(end, wish, grid="int", group_size="auto" if _takes_only_gguf(grids) else None)
+    else:
+        rule = Rule(end, grid=wish)
+    scheme = choose_schemes(request, {end: columns}, {end: rule}, scale_dtype, grids)[0].get(end)
+    if scheme is None:
+        raise QuantplanError(
+            f"No GGUF type fits the {end}'s {columns} columns. Set scheme.{end}=keep."
+        )
+    return scheme
+
+
+def resolve_schemes(*args: Any) -> dict[str, Scheme]:
+    return choose_schemes(*args)[0]

@@ -6,7 +6,7 @@ Stored parts are rows, [..., N, K] and [..., N, G], as the model's own weights a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple, Self
 
 import torch
@@ -25,6 +25,11 @@ class Scales(NamedTuple):
 
     steps: Tensor
     lows: Tensor
+    outer: Tensor | None = None  # [P, E, G, N]: the P scales of each group's super-block, if any
+
+
+Cost = Callable[[Scales], Tensor]
+"""What each group would lose [C, E, G, N] under each of C candidates."""
 
 
 class Rounded(NamedTuple):
@@ -32,10 +37,11 @@ class Rounded(NamedTuple):
     errors: Tensor  # [E, K, N], V − Q
     steps: Tensor  # [E, G, N]
     lows: Tensor  # [E, G, N]
+    outer: Tensor | None = None  # [P, E, G, N]
 
     @property
     def scales(self) -> Scales:
-        return Scales(*self[2:])
+        return Scales(self.steps, self.lows, self.outer)
 
 
 class Grid(ABC):
@@ -59,8 +65,16 @@ class Grid(ABC):
         """The smallest scales that clip nothing."""
 
     @abstractmethod
-    def candidates(self) -> Scales:
-        """Scales to search among. One of them always clips nothing."""
+    def candidates(self, outer: Tensor | None = None) -> Scales:
+        """Scales to search among, under the super-blocks' scales. One of them clips nothing."""
+
+    def outer(self, cost: Cost) -> Tensor | None:
+        """The scales of the super-blocks, if it has any: they are settled before their groups'."""
+        return None
+
+    def search(self, cost: Cost) -> Scales:
+        """For each group, the scales that cost least among those tried."""
+        return cheapest(self.candidates(), cost)
 
     def round(self, columns: Tensor, scales: Scales) -> tuple[Tensor, Tensor]:
         """The nearest levels to columns [E, K, N], and what they miss by."""
@@ -84,8 +98,13 @@ class Grid(ABC):
         return parts["scales"].float()
 
     @classmethod
+    def trained(cls, parts: Parts) -> Tensor:
+        """The part [..., N, S] whose entries can be trained, each for an equal run of a row."""
+        return parts["scales"]
+
+    @classmethod
     def decode(cls, scheme: Scheme, parts: Parts, factors: Tensor | None) -> Tensor:
-        """The weights, float32 [..., N, K], each run of a row times its one of `factors`."""
+        """The weights, float32 [..., N, K], with the trained scales times `factors`."""
         steps = cls.steps(parts) if factors is None else cls.steps(parts) * factors
         return (cls.levels(scheme, parts) * steps[..., None]).flatten(-2)
 
@@ -100,6 +119,13 @@ class Grid(ABC):
         """The nearest positive steps that the scheme's scale type can hold, as float32."""
         dtype = getattr(torch, scheme.scale_dtype)
         return steps.clamp(LEAST_STEP, torch.finfo(dtype).max).to(dtype).float()
+
+
+def cheapest(candidates: Scales, cost: Cost) -> Scales:
+    """The first of the candidates that cost least, for each group."""
+    steps, lows, outer = candidates
+    best = cost(candidates).min(0, keepdim=True).indices
+    return Scales(steps.gather(0, best)[0], lows.gather(0, best)[0], outer)
 
 
 def grouped(parts: Parts) -> Tensor:

@@ -14,36 +14,17 @@ from quantplan.targets import Scheme
 RANDOM_LIMIT = 0.125  # no random weight is larger
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Codes:
     """One matrix [N, K], or a stack [E, N, K], as the parts that `scheme.parts` lists."""
 
     scheme: Scheme
     parts: Parts
 
-    def __init__(self, scheme: Scheme, parts: Any, *old: Any, **named: Any) -> None:
-        if isinstance(parts, Tensor):
-            parts = dict(zip(("codes", "scales", "zeros"), (parts, *old), strict=False))
-        object.__setattr__(self, "scheme", scheme)
-        object.__setattr__(
-            self, "parts", {k: v for k, v in {**parts, **named}.items() if v is not None}
-        )
-
-    @property
-    def zeros(self) -> Any:
-        return self.parts.get("zeros")
-
-    @property
-    def global_scale(self) -> Any:
-        return self.parts.get("global_scale")
-
-    def tensors(self) -> dict[str, Tensor]:
-        return dict(self.parts)
-
     @staticmethod
     def encode(grid: Grid, levels: Tensor, scales: Scales) -> "Codes":
         """Store levels [E, K, N]."""
-        return Codes(grid.scheme, type(grid).encode(grid, levels, scales))
+        return Codes(grid.scheme, grid.encode(levels, scales))
 
     @property
     def codes(self) -> Tensor:
@@ -55,9 +36,6 @@ class Codes:
         """[..., N, G], as stored."""
         return self.parts["scales"]
 
-    def levels(self) -> Tensor:
-        return family_of(self.scheme).levels(self.scheme, self.parts)
-
     def steps(self) -> Tensor:
         """The scales as numbers: float32 [..., N, G]."""
         return family_of(self.scheme).steps(self.parts)
@@ -68,7 +46,7 @@ class Codes:
 
     def unit_factors(self) -> Tensor:
         """Ones [..., N, S], one for each equal run of a row whose scale can be trained."""
-        return torch.ones_like(self.steps())
+        return torch.ones_like(family_of(self.scheme).trained(self.parts), dtype=torch.float32)
 
     def rescaled(self, factors: Tensor) -> "Codes":
         """The same codes, with the stored scales nearest to these times positive `factors`."""
@@ -123,8 +101,14 @@ class Codes:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Travel between ranks as bytes, since torch cannot unpickle a float8 tensor."""
-        raw = {n: (t.contiguous().view(torch.uint8), t.dtype) for n, t in self.parts.items()}
+        raw = {name: (as_bytes(tensor), tensor.dtype) for name, tensor in self.parts.items()}
         return _from_bytes, (self.scheme, raw)
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A copy of [..., n] as uint8 [..., its bytes]."""
+    # `contiguous` leaves an axis of length 1 with any stride, which `view` then refuses.
+    return tensor.clone(memory_format=torch.contiguous_format).view(torch.uint8)
 
 
 def _from_bytes(scheme: Scheme, raw: dict[str, tuple[Tensor, torch.dtype]]) -> Codes:
@@ -146,13 +130,3 @@ def random_codes(scheme: Scheme, rows: int, columns: int, generator: torch.Gener
     grid = make_grid(scheme, weights, torch.tensor([RANDOM_LIMIT]))
     scales = grid.plain()
     return Codes.encode(grid, grid.round(weights, scales)[0], scales)[0]
-
-
-def __getattr__(name: str) -> Any:
-    from quantplan.grids import e2m1, store
-
-    if name == "E2M1":
-        return e2m1.MAGNITUDES
-    if name in ("CodeStore", "write_codes"):
-        return getattr(store, name)
-    raise AttributeError(name)

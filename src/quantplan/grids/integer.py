@@ -20,7 +20,7 @@ class IntGrid(Grid):
         scales = self._scaled(self.most.new_ones(1), shifts=(0.0,))
         return Scales(scales.steps[0], scales.lows[0])
 
-    def candidates(self) -> Scales:
+    def candidates(self, outer: Tensor | None = None) -> Scales:
         # The fewer the levels, the more clipping pays.
         narrowest = {2: 0.3, 3: 0.5, 4: 0.7}.get(self.scheme.bits, 0.85)
         factors = torch.linspace(1.1, narrowest, 24, device=self.most.device)

@@ -28,7 +28,7 @@ class Fp8Grid(FloatGrid):
     def plain(self) -> Scales:
         return self.centred(self.stored(self.largest / E4M3_MAX, self.scheme))
 
-    def candidates(self) -> Scales:
+    def candidates(self, outer: Tensor | None = None) -> Scales:
         # Clipping gains a float nothing. What varies is where the levels fall within one octave.
         factors = torch.exp2(torch.arange(8, device=self.most.device) / 8)[:, None, None, None]
         return self.centred(self.stored(self.largest / E4M3_MAX * factors, self.scheme))
@@ -67,7 +67,7 @@ class Nvfp4Grid(Fp4Grid):
     def plain(self) -> Scales:
         return self._neighbours(self.most.new_zeros(()))
 
-    def candidates(self) -> Scales:
+    def candidates(self, outer: Tensor | None = None) -> Scales:
         # Six codes up is where the largest weight lands on level 4, below the grid's widest gap.
         return self._neighbours(torch.arange(-2, 7, device=self.most.device)[:, None, None, None])
 
@@ -97,7 +97,7 @@ class Mxfp4Grid(Fp4Grid):
         exponent = (self.largest / E2M1_MAX).clamp(min=LEAST_STEP).log2().ceil()
         return self.centred(exponent.exp2())
 
-    def candidates(self) -> Scales:
+    def candidates(self, outer: Tensor | None = None) -> Scales:
         steps = self.plain().steps
         return self.centred(torch.stack([steps, steps / 2, steps / 4]))
 

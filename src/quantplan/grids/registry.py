@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from quantplan.grids.base import Grid
+from quantplan.grids.blocks import AffineGrid, SignedGrid, TableGrid
 from quantplan.grids.integer import IntGrid
 from quantplan.grids.minifloat import Fp8Grid, Mxfp4Grid, Nvfp4Grid
 from quantplan.targets import Scheme
@@ -12,6 +13,9 @@ FAMILIES: dict[str, type[Grid]] = {
     "fp8": Fp8Grid,
     "nvfp4": Nvfp4Grid,
     "mxfp4": Mxfp4Grid,
+    "signed": SignedGrid,
+    "table": TableGrid,
+    "affine": AffineGrid,
 }
 
 

@@ -32,12 +32,33 @@ class Spec:
     parts: tuple[Part, ...]
     bits: int | None = None  # None if the user chooses
     group_size: int | None = None  # likewise
+    block: int | None = None  # for a GGUF type, the columns that are packed together
     in_words: bool = False  # whether codes are packed into 32-bit words, beside their shape
 
     @property
     def adjustable(self) -> bool:
         """Whether the user chooses its bits, its groups, its zero points and its scales' signs."""
         return self.bits is None
+
+    @property
+    def has_offsets(self) -> bool:
+        """Whether each group stores where its lowest level lies."""
+        return any(part.name == "mins" for part in self.parts)
+
+
+def _block(name: str, family: str, bits: int) -> Spec:
+    """A GGUF type of 32 weights to a block, whose scales are float16."""
+    names = ("scales", "mins") if family == "affine" else ("scales",)
+    return Spec(name, family, (CODES, *(Part(n, "float16", 16) for n in names)), bits, 32, 32)
+
+
+def _superblock(name: str, family: str, bits: int, group_size: int, scale_bits: int) -> Spec:
+    """A GGUF type of 256 weights to a block, whose scales are whole multiples of a float16."""
+    d, dmin = (Part(n, "float16", 16, "block") for n in ("d", "dmin"))
+    signed = (Part("scales", "int8", scale_bits), d)
+    affine = (Part("scales", "uint8", scale_bits), Part("mins", "uint8", scale_bits), d, dmin)
+    parts = affine if family == "affine" else signed
+    return Spec(name, family, (CODES, *parts), bits, group_size, 256)
 
 
 SPECS = {
@@ -57,8 +78,21 @@ SPECS = {
             16,
         ),
         Spec("mxfp4", "mxfp4", (CODES, Part("scales", "uint8", 8)), 4, 32),
+        _block("q4_0", "signed", 4),
+        _block("q4_1", "affine", 4),
+        _block("q5_0", "signed", 5),
+        _block("q5_1", "affine", 5),
+        _block("q8_0", "signed", 8),
+        _block("iq4_nl", "table", 4),
+        _superblock("iq4_xs", "table", 4, 32, 6),
+        _superblock("q2_k", "affine", 2, 16, 4),
+        _superblock("q3_k", "signed", 3, 16, 6),
+        _superblock("q4_k", "affine", 4, 32, 6),
+        _superblock("q5_k", "affine", 5, 32, 6),
+        _superblock("q6_k", "signed", 6, 16, 8),
     )
 }
+GGUF_TYPES = tuple(name for name, spec in SPECS.items() if spec.block)
 
 
 def spec_of(grid: str, setting: str = "The grid") -> Spec:

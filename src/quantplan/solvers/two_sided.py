@@ -33,7 +33,8 @@ def round_rows(v: Tensor, curvature: Tensor, round_: Callable[[Tensor], Rounded]
         turns.append(rounded._replace(errors=rounded.errors - shift))
         errors[:, turn] = turns[-1].errors[0].T.unflatten(0, (panels, -1))
     back = torch.cat(taken).argsort()
-    return Rounded(*(torch.cat(parts, 2)[:, :, back] for parts in zip(*turns, strict=True)))
+    fields = (parts for parts in zip(*turns, strict=True) if parts[0] is not None)
+    return Rounded(*(torch.cat(parts, -1)[..., back] for parts in fields))
 
 
 def _factor(curvature: Tensor) -> tuple[Tensor, Tensor]:

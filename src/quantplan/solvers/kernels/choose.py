@@ -2,13 +2,12 @@
 
 import logging
 from functools import cache
-from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 
-from quantplan.grids.levels import Spacing
+from quantplan.grids.levels import IQ4, Spacing
 from quantplan.solvers.kernels import reference
 
 log = logging.getLogger(__name__)
@@ -20,15 +19,25 @@ def kernels_for(device: torch.device) -> ModuleType:
     if device.type == "cuda" and find_spec("triton") is None:
         log.warning("Triton is not installed, so solving uses plain torch, which is slower.")
         return reference
-    fused = import_module(f"quantplan.solvers.kernels.{device.type}")
     try:
+        fused = _fused(device)
         if agrees(fused, device):
             return fused
-    except Exception as error:  # Triton needs a C compiler, which many containers lack
+    except Exception as error:  # a broken install; or no C compiler, which Triton needs
         log.warning("The fused kernels do not build (%s), so solving uses plain torch.", error)
         return reference
     log.warning("The fused kernels are wrong on %s, so solving uses plain torch.", device)
     return reference
+
+
+def _fused(device: torch.device) -> ModuleType:
+    if device.type == "cuda":
+        from quantplan.solvers.kernels import cuda
+
+        return cuda
+    from quantplan.solvers.kernels import cpu
+
+    return cpu
 
 
 def agrees(fused: ModuleType, device: torch.device) -> bool:
@@ -42,15 +51,18 @@ def agrees(fused: ModuleType, device: torch.device) -> bool:
         return torch.randint(low, high, shape, generator=generator).to(device)
 
     v, d = draw(-160, 160, 2, 24, 37) / 16, draw(1, 9, 2, 24) / 4
-    steps, lows = 2.0 ** draw(-1, 2, 2, 2, 2, 37), draw(-6, -3, 2, 2, 2, 37).float()
+    steps, whole = 2.0 ** draw(-1, 2, 2, 2, 2, 37), draw(-6, -3, 2, 2, 2, 37).float()
+    phases = draw(0, 4, 2, 2, 2, 37) / 4
     b, group = (draw(-4, 5, 2, 12, 12) / 8).triu(1), draw(0, 2, 2, 12)
 
     def answers(kernels: ModuleType, spacing: Spacing) -> list[torch.Tensor]:
+        lows = whole if spacing.relative else whole + phases
         swept = kernels.sweep(v[:, :12], v[:, 12:] / 4, b, steps[0], lows[0], group, spacing)
         return [kernels.search(v, d, steps, lows, spacing), *swept]
 
+    table = IQ4._replace(table=tuple(level / 16 for level in IQ4.table))
     return all(
         torch.allclose(ours, theirs)
-        for spacing in (Spacing(15.0, 1.0, 0.0), Spacing(12.0, 0.5, 0.5))
+        for spacing in (Spacing(15.0, 1.0, 0.0), Spacing(12.0, 0.5, 0.5), table)
         for ours, theirs in zip(answers(fused, spacing), answers(reference, spacing), strict=True)
     )

@@ -3,6 +3,7 @@
 Every row is computed by one thread in one order, so results do not depend on the thread count.
 """
 
+from functools import cache
 from typing import Any
 
 import numba
@@ -10,12 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from quantplan.grids.levels import EXPONENT_BITS, Spacing
+from quantplan.grids.levels import EXPONENT_BITS, TABLE_SIZE, Spacing
 
 TILE = 128  # rows that a thread takes at a time: a block of them stays in its first-level cache
 
 Array = np.ndarray
 Float = np.float32
+Table = tuple[Float, ...]
 
 
 def search(v: Tensor, d: Tensor, steps: Tensor, lows: Tensor, spacing: Spacing) -> Tensor:
@@ -37,23 +39,49 @@ def _run(kernel: Any, spacing: Spacing, *tensors: Tensor) -> None:
     numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
     if torch.get_num_threads() != threads:  # starting numba resets the OpenMP pool that they share
         torch.set_num_threads(threads)
-    kernel(*(t.contiguous().numpy() for t in tensors), *map(Float, spacing))
+    kernel(*(t.contiguous().numpy() for t in tensors), *_typed(spacing))
 
 
-@numba.njit(inline="always", error_model="numpy")
+@cache
+def _typed(spacing: Spacing) -> tuple[Float, Float, Float, Table]:
+    """One type for every kind of level, so that each kernel is compiled once."""
+    table = tuple(map(Float, spacing.table or (0,) * TABLE_SIZE))
+    return Float(spacing.span), Float(spacing.finest), Float(spacing.relative), table
+
+
+@numba.njit(error_model="numpy")
 def _nearest(u: Float, low: Float, span: Float, finest: Float, relative: Float) -> Float:
     u = min(max(u, low), low + span)
     if relative == 0:
-        return np.rint(u)
+        phase = low - np.floor(low)
+        return np.rint(u - phase) + phase
     octave = np.int32(Float(u).view(np.int32) & EXPONENT_BITS).view(np.float32)
     gap = max(octave * relative, finest)
     return np.rint(u / gap) * gap
 
 
+@numba.njit
+def _climb(u: Float, level: Float, a: Float, b: Float, c: Float, d: Float) -> Float:
+    """The one of b, c and d that is nearest to u, or `level` if a is nearer."""
+    level = b if u > (a + b) * Float(0.5) else level
+    level = c if u > (b + c) * Float(0.5) else level
+    return d if u > (c + d) * Float(0.5) else level
+
+
+@numba.njit(forceinline=True)
+def _nearest_in(u: Float, t: Table) -> Float:
+    """Written out, because a loop over a tuple keeps the caller's loop from being vectorized."""
+    level = _climb(u, t[0], t[0], t[1], t[2], t[3])
+    level = _climb(u, level, t[3], t[4], t[5], t[6])
+    level = _climb(u, level, t[6], t[7], t[8], t[9])
+    level = _climb(u, level, t[9], t[10], t[11], t[12])
+    return _climb(u, level, t[12], t[13], t[14], t[15])
+
+
 @numba.njit(cache=True, parallel=True, error_model="numpy")
 def _search(
     v: Array, d: Array, steps: Array, lows: Array, losses: Array,
-    span: Float, finest: Float, relative: Float,
+    span: Float, finest: Float, relative: Float, table: Table,
 ) -> None:  # fmt: skip
     candidates, count, groups, rows = steps.shape
     width, tiles = v.shape[1] // groups, -(-rows // TILE)
@@ -66,16 +94,21 @@ def _search(
             loss = losses[c, e, g, start:stop]
             for j in range(g * width, (g + 1) * width):
                 column, weight = v[e, j, start:stop], d[e, j]
-                for n in range(len(loss)):
-                    level = _nearest(column[n] / step[n], low[n], span, finest, relative)
-                    error = column[n] - level * step[n]
-                    loss[n] += weight * (error * error)
+                if table[0] != table[1]:  # outside the loops, so that each is vectorized
+                    for n in range(len(loss)):
+                        error = column[n] - _nearest_in(column[n] / step[n], table) * step[n]
+                        loss[n] += weight * (error * error)
+                else:
+                    for n in range(len(loss)):
+                        level = _nearest(column[n] / step[n], low[n], span, finest, relative)
+                        error = column[n] - level * step[n]
+                        loss[n] += weight * (error * error)
 
 
 @numba.njit(cache=True, parallel=True, error_model="numpy")
 def _sweep(
     t: Array, v: Array, b: Array, steps: Array, lows: Array, group: Array,
-    levels: Array, errors: Array, span: Float, finest: Float, relative: Float,
+    levels: Array, errors: Array, span: Float, finest: Float, relative: Float, table: Table,
 ) -> None:  # fmt: skip
     count, block, rows = t.shape
     tiles = -(-rows // TILE)
@@ -87,8 +120,12 @@ def _sweep(
             step, low = steps[e, group[e, j], start:stop], lows[e, group[e, j], start:stop]
             aim, column = aims[j], v[e, j, start:stop]
             level, error = levels[e, j, start:stop], errors[e, j, start:stop]
-            for n in range(len(aim)):
-                level[n] = _nearest(aim[n] / step[n], low[n], span, finest, relative)
+            if table[0] != table[1]:
+                for n in range(len(aim)):
+                    level[n] = _nearest_in(aim[n] / step[n], table)
+            else:
+                for n in range(len(aim)):
+                    level[n] = _nearest(aim[n] / step[n], low[n], span, finest, relative)
             for n in range(len(aim)):
                 error[n] = column[n] - level[n] * step[n]
             for later in range(j + 1, block):

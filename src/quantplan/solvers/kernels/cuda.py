@@ -1,5 +1,8 @@
 """The inner loops in Triton. A program holds a tile of rows in registers."""
 
+from functools import cache
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -13,6 +16,7 @@ SWEEP_ROWS = 32
 OPTIONS = {"enable_fp_fusion": False}  # its default differs between releases, and so would codes
 
 EXPONENT_BITS = tl.constexpr(kinds.EXPONENT_BITS)
+TABLE_SIZE = tl.constexpr(kinds.TABLE_SIZE)
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves a float32 no bits for a fraction
 
 
@@ -23,7 +27,9 @@ def search(v: Tensor, d: Tensor, steps: Tensor, lows: Tensor, spacing: Spacing) 
     sizes = (candidates, count * groups, v.shape[1] // groups, rows)
     programs = (candidates * count * groups, triton.cdiv(rows, SEARCH_TILE["ROWS"]))
     with torch.cuda.device_of(v):
-        search_kernel[programs](*inputs, losses, *sizes, *spacing, **SEARCH_TILE, **OPTIONS)
+        search_kernel[programs](
+            *inputs, losses, *sizes, **_arguments(spacing, v.device), **SEARCH_TILE, **OPTIONS
+        )
     return losses
 
 
@@ -34,24 +40,41 @@ def sweep(
     levels, errors = t.new_empty(t.shape), t.new_empty(t.shape)
     inputs = (x.contiguous() for x in (t, v, b, steps, lows, group))
     tile = {"COLUMNS": triton.next_power_of_2(block), "ROWS": SWEEP_ROWS}
+    kind = _arguments(spacing, v.device)
     with torch.cuda.device_of(v):
         sweep_kernel[triton.cdiv(rows, SWEEP_ROWS), count](
-            *inputs, levels, errors, block, steps.shape[1], rows, *spacing, **tile, **OPTIONS
+            *inputs, levels, errors, block, steps.shape[1], rows, **kind, **tile, **OPTIONS
         )
     return levels, errors
 
 
+@cache
+def _arguments(spacing: Spacing, device: torch.device) -> dict[str, Any]:
+    """How the kernels take a kind of level. They are compiled apart for a table, and for none."""
+    table = torch.tensor(spacing.table, device=device) if spacing.table else None
+    return spacing._asdict() | {"table": table}
+
+
 @triton.jit
-def _nearest(u, low, span, finest, relative):  # type: ignore[no-untyped-def]
-    u = tl.minimum(tl.maximum(u, low), low + span)
-    octave = (u.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
-    gap = tl.maximum(octave * relative, finest)
-    return (tl.div_rn(u, gap) + ROUNDER - ROUNDER) * gap
+def _nearest(u, low, span, finest, relative, table):  # type: ignore[no-untyped-def]
+    if table is not None:
+        level = tl.zeros_like(u) + tl.load(table)
+        for k in tl.static_range(1, TABLE_SIZE):
+            below, above = tl.load(table + k - 1), tl.load(table + k)
+            level = tl.where(u > (below + above) * 0.5, above, level)
+    else:
+        # A small float's `low` is whole, so its phase is 0.
+        phase = low - tl.floor(low)
+        u = tl.minimum(tl.maximum(u, low), low + span) - phase
+        octave = (u.to(tl.int32, bitcast=True) & EXPONENT_BITS).to(tl.float32, bitcast=True)
+        gap = tl.maximum(octave * relative, finest)
+        level = (tl.div_rn(u, gap) + ROUNDER - ROUNDER) * gap + phase
+    return level
 
 
 @triton.jit
 def search_kernel(  # type: ignore[no-untyped-def]
-    v, d, steps, lows, losses, candidates, groups, width, rows, span, finest, relative,
+    v, d, steps, lows, losses, candidates, groups, width, rows, span, finest, relative, table,
     COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     # Neighbouring programs try different scales on one group, which they find in the cache.
@@ -66,7 +89,7 @@ def search_kernel(  # type: ignore[no-untyped-def]
         offset = start + tl.arange(0, COLUMNS)[:, None]
         column, inside = group * width + offset, offset < width
         x = tl.load(v + column * rows + row[None, :], inside & live[None, :], 0.0)
-        error = x - _nearest(x / step, low, span, finest, relative) * step
+        error = x - _nearest(x / step, low, span, finest, relative, table) * step
         loss += tl.load(d + column, inside, 0.0) * (error * error)
     tl.store(losses + at, tl.sum(loss, 0), live)
 
@@ -74,7 +97,7 @@ def search_kernel(  # type: ignore[no-untyped-def]
 @triton.jit
 def sweep_kernel(  # type: ignore[no-untyped-def]
     t, v, b, steps, lows, group, levels, errors, block, groups, rows, span, finest, relative,
-    COLUMNS: tl.constexpr, ROWS: tl.constexpr,
+    table, COLUMNS: tl.constexpr, ROWS: tl.constexpr,
 ):  # fmt: skip
     matrix = tl.program_id(1).to(tl.int64)
     row, column = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)[:, None]
@@ -86,7 +109,7 @@ def sweep_kernel(  # type: ignore[no-untyped-def]
         scale_at = (matrix * groups + tl.load(group + first + j)) * rows + row
         step, low = tl.load(steps + scale_at, live, 1.0), tl.load(lows + scale_at, live, 0.0)
         aim = tl.sum(tl.where(column == j, aims, 0.0), 0)
-        level = _nearest(tl.div_rn(aim, step), low, span, finest, relative)
+        level = _nearest(tl.div_rn(aim, step), low, span, finest, relative, table)
         at = (first + j) * rows + row
         error = tl.load(v + at, live, 0.0) - level * step
         tl.store(levels + at, level, live)

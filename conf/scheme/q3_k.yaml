@@ -1,0 +1,3 @@
+grid: q3_k
+bits: 3
+group_size: 16

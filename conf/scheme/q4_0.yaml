@@ -1,0 +1,3 @@
+grid: q4_0
+bits: 4
+group_size: 32

@@ -1,0 +1,3 @@
+grid: q5_0
+bits: 5
+group_size: 32

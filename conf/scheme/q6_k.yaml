@@ -1,0 +1,3 @@
+grid: q6_k
+bits: 6
+group_size: 16

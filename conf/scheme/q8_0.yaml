@@ -1,0 +1,3 @@
+grid: q8_0
+bits: 8
+group_size: 32
