@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 from quantplan import paths
-from quantplan.data.tokens import read_tokens
+from quantplan.data.stored import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
 from quantplan.pipeline.params import workspace_job

@@ -12,7 +12,8 @@ from quantplan.artifacts import read_json
 from quantplan.checkpoint.weights import open_weights
 from quantplan.data.overlap import overlap
 from quantplan.data.request import Request
-from quantplan.data.tokens import make_tokens, read_tokens, write_tokens
+from quantplan.data.stored import read_tokens
+from quantplan.data.tokens import make_tokens, write_tokens
 from quantplan.errors import QuantplanError
 
 TURNS = "{% for m in messages %}[{{ m.role[0] }}]{{ m.content }}{% endfor %}"

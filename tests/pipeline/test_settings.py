@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 from hydra import compose
 from workspaces import REPOSITORY
@@ -9,6 +11,7 @@ from quantplan.pipeline.compose import compose_settings, hydra_session, plain
 from quantplan.pipeline.conf_edits import ignored_edits
 from quantplan.pipeline.init import init_workspace
 from quantplan.pipeline.params import params_of, read_settings, write_yaml
+from quantplan.runtimes.registry import runtime_for
 from quantplan.settings import Settings, parse_settings
 
 
@@ -31,11 +34,16 @@ def test_conf_and_the_shipped_params_repeat_the_defaults():
     assert named.keys() == flatten(Settings().values()).keys()
 
 
+def with_loader(settings):
+    loader = runtime_for(settings.format.name, settings.format.loader).name
+    return replace(settings, format=replace(settings.format, loader=loader))
+
+
 def test_a_name_in_python_means_what_its_file_in_conf_does():
     for group in ("method", "scheme", "format"):
         for path in REPOSITORY.glob(f"conf/{group}/*.yaml"):
             composed = compose_settings(REPOSITORY, [f"{group}={path.stem}"])
-            assert composed == parse_settings({group: path.stem})
+            assert with_loader(composed) == with_loader(parse_settings({group: path.stem}))
 
 
 def test_params_that_lack_settings_take_the_defaults(workspace):

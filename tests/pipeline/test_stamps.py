@@ -43,9 +43,10 @@ def test_each_stage_has_a_module_and_depends_on_its_stamp():
 def imported(file):
     """By Python's own parser: the files of ours that `file` imports when it runs."""
     tree = ast.parse(file.read_text())
+    for block in (node for node in tree.body if isinstance(node, ast.If)):
+        if ast.unparse(block.test) == "TYPE_CHECKING":
+            block.body = []
     for node in ast.walk(tree):
-        if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-            node.body = []
         names = []
         if isinstance(node, ast.ImportFrom):
             names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]

@@ -40,6 +40,7 @@ def run(inputs, tmp_path_factory):
                 f"{role}.source='{inputs / AWKWARD}'",
                 f"{role}.samples=8",
                 f"{role}.length=64",
+                f"{role}.seed=null",
             )
         ]
         words = [f"model.source={inputs / 'model'}", "method=gptq", "device=cpu", *data, *overrides]

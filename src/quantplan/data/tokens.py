@@ -4,23 +4,19 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-import pyarrow as pa
 import torch
 from torch import Tensor
 
-from quantplan.artifacts import read_table, write_json, write_table
 from quantplan.checkpoint.weights import Weights
 from quantplan.data.datasets import Dataset
 from quantplan.data.encoder import Encoder
 from quantplan.data.generated import generate
 from quantplan.data.readers import read_rows
 from quantplan.data.request import GENERATED, Request, check_source, source_name
+from quantplan.data.stored import store_tokens
 from quantplan.data.windows import pack
 from quantplan.errors import QuantplanError
 from quantplan.model.shell import load_config
-
-TOKENS = "tokens.parquet"
-RECORD = "record.json"
 
 
 def make_tokens(
@@ -80,11 +76,4 @@ def write_tokens(
     trust_remote_code: bool = False,
 ) -> None:
     """Store what `make_tokens` gives in the folder `out`."""
-    windows, record = make_tokens(weights, request, role, device, trust_remote_code)
-    write_table(out / TOKENS, pa.table({"ids": pa.array(windows.tolist(), pa.list_(pa.int32()))}))
-    write_json(out / RECORD, record)
-
-
-def read_tokens(folder: Path) -> Tensor:
-    """The stored windows, int64 [samples, length]."""
-    return torch.tensor(read_table(folder / TOKENS)["ids"].to_pylist())
+    store_tokens(out, *make_tokens(weights, request, role, device, trust_remote_code))

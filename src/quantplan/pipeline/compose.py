@@ -96,13 +96,13 @@ class Setup:
             if not {name, group} & typed:
                 (values.setdefault(group, {}) if key else values)[key or group] = value
         model = values["model"]
-        if "model.source" in typed and str(self.typed_in / str(model["source"])) != self.source:
-            # They were said of another model.
-            others = {"revision": None, "trust_remote_code": self.trusts_all}
-            kept = {"trust_remote_code"} if "model" in typed else set()
-            model |= {
-                k: v for k, v in others.items() if f"model.{k}" not in typed and k not in kept
-            }
+        is_other = "model" in typed or str(self.typed_in / str(model["source"])) != self.source
+        if "model.source" in typed and is_other:
+            # What was said of one model does not hold for the next.
+            if "model.revision" not in typed:
+                model["revision"] = None
+            if not {"model", "model.trust_remote_code"} & typed:
+                model["trust_remote_code"] = self.trusts_all
         return values
 
     def settings(self, config: DictConfig, overrides: Sequence[str]) -> Settings:

@@ -6,7 +6,7 @@ import pyarrow as pa
 from quantplan import paths
 from quantplan.artifacts import write_json, write_table
 from quantplan.data.overlap import overlap
-from quantplan.data.tokens import read_tokens
+from quantplan.data.stored import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
 from quantplan.job import Job

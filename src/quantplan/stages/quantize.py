@@ -7,7 +7,7 @@ import quantplan.methods.registry  # noqa: F401 (puts every method's code into t
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table, write_table
 from quantplan.audit.shared_inputs import verified_groups
-from quantplan.data.tokens import read_tokens
+from quantplan.data.stored import read_tokens
 from quantplan.devices import gpus
 from quantplan.engine.quantize import quantize
 from quantplan.engine.ranks import ALONE, Ranks, joined_ranks

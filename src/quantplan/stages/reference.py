@@ -1,7 +1,7 @@
 """Run the source model on the evaluation windows, once for every method and scheme."""
 
 from quantplan import paths
-from quantplan.data.tokens import read_tokens
+from quantplan.data.stored import read_tokens
 from quantplan.evaluation.reference import write_reference
 from quantplan.job import Job
 
