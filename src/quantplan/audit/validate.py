@@ -12,7 +12,7 @@ from quantplan.audit.declarations import Declarations, check_declarations
 from quantplan.audit.estimate import dry_run
 from quantplan.audit.holding import Holding
 from quantplan.audit.rows import Row, read_rows, require_whole_keys
-from quantplan.audit.rules import SchemeRequest, match_rules, resolve_schemes
+from quantplan.audit.rules import SchemeRequest, choose_schemes, match_rules
 from quantplan.errors import QuantplanError, some
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.module_plan import ModuleSpec
@@ -126,7 +126,13 @@ def validate(
             f"in {definition.place}."
         )
     dtype = model_dtype(manifest)
-    schemes = resolve_schemes(request, chosen, winners, dtype)
+    schemes, fallbacks = choose_schemes(
+        request, chosen, winners, dtype, limits.grids if limits else None
+    )
+    if not schemes:
+        raise QuantplanError(
+            f"Nothing is left to quantize: {' '.join(fallbacks)} Choose another format."
+        )
     sets = _fused_sets(specs, weight)
     _check_strays(rows, schemes)
     require_whole_keys(rows, schemes)
@@ -156,11 +162,13 @@ def validate(
             scheme=scheme,
         )
 
-    targets = [target(name, fit(schemes[name])) for name in chosen]
+    targets = [target(name, fit(schemes[name])) for name in schemes]
     if limits:
         limits.check(targets, weight)
 
     coverage = count_coverage(manifest, rows, declarations, targets, holding.left_out)
+    if fallbacks:
+        coverage["fallbacks"] = fallbacks
     if holding.notes:
         coverage["notes"] = list(holding.notes)
     coverage["rules"] = summarize_rules(request.rules, matches, winners)

@@ -6,11 +6,13 @@ from quantplan.errors import QuantplanError
 from quantplan.formats import awq, compressed_tensors, gptq
 from quantplan.formats.base import Format
 from quantplan.formats.folder import FolderFormat
+from quantplan.formats.gguf.format import Gguf
 
 _ALL: list[Format] = [
     FolderFormat("compressed_tensors", compressed_tensors),
     FolderFormat("gptq", gptq),
     FolderFormat("awq", awq),
+    Gguf(),
 ]
 FORMATS = {known.name: known for known in _ALL}
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from quantplan.errors import QuantplanError
 from quantplan.runtimes.base import Runtime
 from quantplan.runtimes.limits import Limits
+from quantplan.runtimes.llama_cpp import LlamaCpp
 from quantplan.runtimes.transformers import Transformers
 from quantplan.runtimes.vllm import Vllm
 
@@ -12,6 +13,7 @@ from quantplan.runtimes.vllm import Vllm
 _ALL: list[Runtime] = [
     Transformers(),
     Vllm(),
+    LlamaCpp(),
 ]
 RUNTIMES = {runtime.name: runtime for runtime in _ALL}
 
