@@ -1,21 +1,19 @@
-import json
+import weakref
 from collections import Counter
 
 import pytest
 import torch
 from audit_cases import make_case
 from exports import Job
+from methods.problems import inputs, solve, solver, weights
 from safetensors.torch import load_file
 from tiny import tiny_model
-from transformers import AutoConfig
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
-from quantplan.audit.estimate import dry_run
-from quantplan.audit.owners import map_owners
-from quantplan.audit.rules import SchemeRequest
-from quantplan.audit.validate import validate
-from quantplan.checkpoint.weights import open_weights
-from quantplan.model.shell import build_model
-from quantplan.plan.registry import load_definitions
+from quantplan.audit.estimate import dry_run, solve_bytes
+from quantplan.grids.codes import random_codes
+from quantplan.targets import Scheme
 
 
 def export(case, targets, out):
@@ -66,30 +64,40 @@ def test_a_stored_copy_of_the_embedding_and_a_skipped_fp8_weight_are_foreseen(tm
     assert planned == fates == {"quantized": 13, "kept": 6, "transformed": 2, "tied": 1}
 
 
-def dry_run_of(folder, **shape):
-    """For a Llama of this shape, of which only the headers are ever written."""
-    model = build_model(AutoConfig.for_model("llama", **shape), dtype=torch.bfloat16)
-    model.config.save_pretrained(folder)
-    header, end = {}, 0
-    for name, weight in model.named_parameters():
-        span = [end, end := end + weight.nbytes]
-        header[name] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": span}
-    text = json.dumps(header).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(8 + len(text) + end)
-    weights, definition = open_weights(folder), load_definitions().for_type("llama")
-    owners, config = map_owners(weights, definition.decoder_prefixes), weights.checkpoint.config
-    return validate(weights.manifest, owners, definition, None, SchemeRequest(), None, config)[1]
+class Peak(TorchDispatchMode):
+    """The most bytes that the tensors made under it held at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.most = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **kwargs or {})
+        self.live |= {t.untyped_storage() for t in tree_leaves(result) if torch.is_tensor(t)}
+        self.most = max(self.most, sum(storage.nbytes() for storage in self.live))
+        return result
 
 
-def test_the_memory_figure_is_near_the_measured_peaks_of_smollm2(tmp_path):
-    shape = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 1}
-    shape |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
-    estimate = dry_run_of(tmp_path, **shape, tie_word_embeddings=True)["dry_run"]
-    for streams, measured_mib in ((1, 1249), (2, 1753)):  # gptq and drift, on 64 x 512 tokens
-        waiting = streams * 64 * 512 * estimate["activation_bytes_per_token"]
-        assert 1 <= (estimate["memory_bytes"] + waiting) / 2**20 / measured_mib < 1.2
+@pytest.mark.parametrize("grid", ["int", "q4_k", "q2_k"])
+@pytest.mark.parametrize(("rows", "columns"), [(1024, 256), (192, 512)])
+def test_a_solve_holds_about_what_the_dry_run_allows_it(grid, rows, columns):
+    w, x = weights(1, rows, columns).bfloat16(), inputs(64, columns).bfloat16()
+    with Peak() as peak:
+        solve(solver("drift"), w, x, Scheme.of(grid), original=x * 1.01)
+    assert 0.6 < peak.most / solve_bytes(rows, columns) <= 1
+
+
+def test_the_disk_figure_is_the_source_and_twice_the_codes_and_the_output(case, tmp_path):
+    """DVC's cache keeps a copy of each output."""
+    targets, coverage = case.validate("transformers")
+    generator = torch.Generator().manual_seed(0)
+    held = [random_codes(t.scheme, t.rows, t.columns, generator) for t in targets]
+    codes = sum(part.nbytes for each in held for part in each.parts.values())
+    source, output = (
+        sum(case.weights.manifest["nbytes"].to_pylist()),
+        export(case, targets, tmp_path / "out")[0],
+    )
+    assert coverage["dry_run"]["disk_bytes"] == source + 2 * (codes + output)
 
 
 @pytest.mark.parametrize("name", ["num_attention_heads", "n_head", "n_heads"])

@@ -7,13 +7,17 @@ from unittest import mock
 
 import pytest
 import torch
-from methods.problems import SCHEMES, inputs, output_error, randn, solve, weights
+from methods.problems import SCHEMES, inputs, output_error, randn, solve, solver, weights
 
 from quantplan.grids.minifloat import Fp8Grid
-from quantplan.methods import gptq
+from quantplan.solvers import gptq
 from quantplan.solvers.kernels import choose, cpu, reference
+from quantplan.targets import Scheme
 
 CPU = torch.device("cpu")
+# One for each kind of level that GGUF adds, with and without super-blocks.
+BLOCK_SCHEMES = {name: Scheme.of(name) for name in ("q4_1", "q4_k", "q6_k", "iq4_nl", "iq4_xs")}
+ALL_SCHEMES = SCHEMES | BLOCK_SCHEMES
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 
@@ -21,7 +25,7 @@ def assert_as_reference(kernels, w, x, scheme):
     solutions = []
     for used in (kernels, reference):
         with mock.patch.object(gptq, "kernels_for", return_value=used):
-            solutions.append(solve(gptq.Gptq(), w, x, scheme))
+            solutions.append(solve(solver("gptq"), w, x, scheme))
     ours, theirs = solutions
     same_rows = (ours.codes.dequantize() == theirs.codes.dequantize()).all(-1)
     assert same_rows.float().mean() > 0.95
@@ -34,9 +38,9 @@ def test_the_reference_rounds_as_torch_casts_to_fp8():
     assert torch.equal(reference.nearest(u, torch.tensor(-448.0), Fp8Grid.spacing), expected)
 
 
-@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES.values(), ids=ALL_SCHEMES)
 def test_cpu_kernels_solve_as_the_reference_does(scheme):
-    assert_as_reference(cpu, weights(2, rows=300), inputs(), scheme)
+    assert_as_reference(cpu, weights(2, 150, 256), inputs(columns=256), scheme)
 
 
 def test_cpu_kernels_are_chosen_and_ignore_the_thread_count():
@@ -65,12 +69,20 @@ def test_a_wrong_kernel_is_noticed_and_not_used(monkeypatch, caplog, broken):
     assert "wrong on cpu" in caplog.text
 
 
+def test_a_compiler_that_cannot_be_imported_is_not_fatal(monkeypatch, caplog):
+    monkeypatch.delattr("quantplan.solvers.kernels.cpu")
+    monkeypatch.delitem(sys.modules, cpu.__name__)
+    monkeypatch.setitem(sys.modules, "numba", None)
+    assert choose.kernels_for.__wrapped__(CPU) is reference
+    assert "do not build" in caplog.text
+
+
 def check_interpreted():
     from quantplan.solvers.kernels import cuda
 
     assert choose.agrees(cuda, CPU)
-    for name in ("int4-signed", "fp8"):
-        assert_as_reference(cuda, weights(1, 30, 32), inputs(200, 32), SCHEMES[name])
+    for name in ("int4-signed", "fp8", "q4_1", "iq4_nl"):
+        assert_as_reference(cuda, weights(1, 30, 32), inputs(200, 32), ALL_SCHEMES[name])
 
 
 def test_triton_kernels_solve_as_the_reference_does_in_the_interpreter():
@@ -84,8 +96,9 @@ def test_triton_kernels_solve_as_the_reference_does_in_the_interpreter():
     )
 
 
+@pytest.mark.parametrize("table", [False, True])
 @pytest.mark.parametrize("capability", [80, 90])
-def test_triton_kernels_compile(monkeypatch, tmp_path, capability):
+def test_triton_kernels_compile(monkeypatch, tmp_path, capability, table):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
@@ -94,22 +107,24 @@ def test_triton_kernels_compile(monkeypatch, tmp_path, capability):
     from quantplan.solvers.kernels import cuda as kernels
 
     types = dict.fromkeys(["candidates", "groups", "width", "rows", "block"], "i32")
-    types |= dict.fromkeys(reference.Spacing._fields, "fp32") | {"group": "*i64"}
-    types |= dict.fromkeys(kernels.SEARCH_TILE, "constexpr")
+    types |= dict.fromkeys(["span", "finest", "relative"], "fp32") | {"group": "*i64"}
+    absent = {} if table else {"table": None}
+    types |= dict.fromkeys([*kernels.SEARCH_TILE, *absent], "constexpr")
     sweep_tile = {"COLUMNS": gptq.BLOCK["cuda"], "ROWS": kernels.SWEEP_ROWS}
     for kernel, tile in (
         (kernels.search_kernel, kernels.SEARCH_TILE),
         (kernels.sweep_kernel, sweep_tile),
     ):
-        source = ASTSource(kernel, {n: types.get(n, "*fp32") for n in kernel.arg_names}, tile)
+        signature = {name: types.get(name, "*fp32") for name in kernel.arg_names}
+        source = ASTSource(kernel, signature, tile | absent)
         compiled = triton.compile(source, GPUTarget("cuda", capability, 32), kernels.OPTIONS)
         assert f".target sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
 
 
 @needs_gpu
-@pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
+@pytest.mark.parametrize("scheme", ALL_SCHEMES.values(), ids=ALL_SCHEMES)
 def test_triton_kernels_solve_as_the_reference_does_on_a_gpu(scheme):
-    w, x = weights(2, rows=300).cuda(), inputs().cuda()
+    w, x = weights(2, 300, 256).cuda(), inputs(columns=256).cuda()
     kernels = choose.kernels_for(w.device)
     assert kernels is not reference
     assert_as_reference(kernels, w, x, scheme)

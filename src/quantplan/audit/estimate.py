@@ -19,6 +19,11 @@ LIBRARY_BYTES = 700 * 10**6  # torch, transformers and the kernels, once they ar
 EXPERT_SOLVE_BYTES = 2**32  # for a chunk of experts on a GPU; a CPU takes a sixteenth of that
 
 
+def solve_bytes(rows: int, columns: int) -> int:
+    """The most that one solve holds: eight float32 copies each of the Hessian and the matrix."""
+    return 32 * columns * (columns + rows)
+
+
 def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes: int) -> int:
     """What `gptq` or `drift` needs when all activations spill. Experts come a few at a time."""
     layers: Counter[int | None] = Counter()
@@ -30,8 +35,7 @@ def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes:
     experts = 1 + max(target.expert or 0 for target in targets)
     solver = 0
     for (_, columns, expert), rows in stacks.items():
-        # Measured: up to eight float32 copies each of the second moment and of the matrix.
-        one = 32 * columns * (columns + rows)
+        one = solve_bytes(rows, columns)
         chunk = 0 if expert is None else min(experts * one, EXPERT_SOLVE_BYTES)
         solver = max(solver, one, chunk)
     outside = sum(cell["bytes"] for cell in coverage["regions"].get("outside", {}).values())

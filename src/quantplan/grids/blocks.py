@@ -259,7 +259,8 @@ class AffineGrid(BlockGrid):
         centre = (best.lows + half) * best.steps
         # Float16 is all but free, so there the ends move by tenths of a gap.
         stretch, shift = (best.steps * 0.1 / half, best.steps * 0.06) if outer is None else outer
-        moves = self._range(-2, 2, 5)
+        reach = 1 if self.scheme.bits == 2 else 2  # q2_k's scales of four bits move far at once
+        moves = self._range(-reach, reach, 2 * reach + 1)
         steps = self._stored((best.steps + stretch * moves).abs_(), outer)
         # Each step keeps the middle of the range in place, and then shifts it either way.
         offsets = (centre - half * steps)[:, None] + shift * moves
