@@ -63,11 +63,11 @@ def _fates(rows: Sequence[Row], targets: Sequence[Target]) -> dict[str, tuple[st
                 schemes[key] = f"{known} and {new}"
     fates: dict[str, tuple[str, str]] = {}
     for row in rows:
-        if "tied" in row.conversion:
+        if row.has_step("tied"):
             # It stands only for a key that no module holds in its own right: a second copy.
             fates.setdefault(row.key, (row.region, "tied"))
         else:
-            unquantized = "transformed" if "decoded" in row.conversion else "kept"
+            unquantized = "transformed" if row.has_step("decoded") else "kept"
             fates[row.key] = row.region, schemes.get(row.key, unquantized)
     return fates
 
@@ -108,19 +108,19 @@ def count_coverage(
         )
 
     decoded = {row.key for row in rows if fates[row.key][1] == "transformed" and not row.is_scale}
-    conversions = {r.key: r.conversion for r in rows if r.conversion and "tied" not in r.conversion}
+    conversions = {r.key: r.conversion for r in rows if r.conversion and not r.has_step("tied")}
     specs = (declarations.of(row) for row in rows if row.region == "decoder")
     used = {spec.template for spec in specs if spec}
     leaves = (spec for spec in declarations.plan.module_plan.specs if not spec.container)
     return {
-        "checked_against_model": not any(DECLARED in row.conversion for row in rows),
+        "checked_against_model": not any(row.has_step(DECLARED) for row in rows),
         "tensors": len(manifest),
         "bytes": pc.sum(manifest["nbytes"]).as_py(),
         "quantized_matrices": len(targets),
         "weights_to_decode": _weights_in(manifest, decoded),
         "regions": {r: {f: dict(cell) for f, cell in cells.items()} for r, cells in counts.items()},
         "conversions": dict(Counter(conversions.values())),
-        "tied": {row.tensor: row.key for row in rows if "tied" in row.conversion},
+        "tied": {row.tensor: row.key for row in rows if row.has_step("tied")},
         "unused_declarations": [spec.template for spec in leaves if spec.template not in used],
         "keys": dict(keys),
     }

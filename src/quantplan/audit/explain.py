@@ -114,12 +114,12 @@ def _fate(
     spec = declarations.of(row) if row.region == "decoder" else None
     if row.key in holding.left_out:
         return "dropped: the format cannot hold it"
-    if "tied" in row.conversion:
+    if row.has_step("tied"):
         return f"tied: only {row.key} is stored"
     if targets and row.is_matrix and (target := targets.get(row.owner)):
         fused = f", fused as {target.fused.rpartition('.')[2]}" if "+" in target.fused else ""
         return f"quantized, {target.scheme.label}{fused}, under {target.stored}"
-    kept = "decoded to floats" if "decoded" in row.conversion else "kept"
+    kept = "decoded to floats" if row.has_step("decoded") else "kept"
     if row.region == "unloaded":
         return f"{kept}: the model never loads it"
     if spec is None:
