@@ -24,14 +24,18 @@ def _status_of_the_named_loader(report: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _rehearsal_with_usage(report: dict[str, Any]) -> dict[str, Any]:
+    return _status_of_the_named_loader(report) | {"usage": []}
+
+
 def _with_a_true_rehearsal(provenance: dict[str, Any]) -> dict[str, Any]:
     """Version 1 holds a rehearsal of version 1, and no count of the schemes."""
-    rehearsal = MIGRATIONS["rehearsal"][0](provenance["rehearsal"])
+    rehearsal = _rehearsal_with_usage(provenance["rehearsal"])
     return provenance | {"rehearsal": rehearsal, "schemes": {}}
 
 
 MIGRATIONS: dict[str, list[Callable[[Any], Any]]] = {
     "provenance": [_with_a_true_rehearsal],
-    "rehearsal": [lambda report: _status_of_the_named_loader(report) | {"usage": []}],
+    "rehearsal": [_rehearsal_with_usage],
     "reload": [lambda report: {"layers": []} | _status_of_the_named_loader(report)],
 }

@@ -35,9 +35,11 @@ class Packer(Protocol):
     """What sets one such format apart. A module can be one."""
 
     QUANT_METHOD: str  # its name in `quantization_config`
-    GRIDS: Collection[str]  # what it can pack
     CONFIG_COPIES: tuple[str, ...]  # files that repeat that config
     NEEDS_PREFIX: bool  # whether its loaders miss keys that were saved from a bare base model
+
+    @property
+    def GRIDS(self) -> Collection[str]: ...  # what it can pack
 
     def pack(self, codes: Codes) -> dict[str, Tensor]: ...
 

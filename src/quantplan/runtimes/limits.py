@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import Literal
 
 import pyarrow as pa
 
@@ -26,7 +26,6 @@ class GridLimits:
     asymmetric: bool = False
     kinds: tuple[str, ...] = tuple(KINDS)
     ungrouped_experts: tuple[tuple[int, bool], ...] | None = None  # (bits, symmetric); None for all
-    changes: Mapping[str, Any] = field(default_factory=dict)  # fields of the scheme that it forces
 
 
 @dataclass(frozen=True)
@@ -46,8 +45,7 @@ class Limits:
 
     def fit(self, scheme: Scheme) -> Scheme:
         """The scheme to solve for. It differs by format only where the codes have to."""
-        forced = self.grids[scheme.grid].changes if scheme.grid in self.grids else {}
-        return replace(scheme, min_zero=0 if scheme.symmetric else self.min_zero, **forced)
+        return replace(scheme, min_zero=0 if scheme.symmetric else self.min_zero)
 
     def holding(
         self,

@@ -16,6 +16,7 @@ from typing import Any
 
 import pyarrow as pa
 import torch
+import transformers
 
 from quantplan.audit.owners import map_owners
 from quantplan.audit.rows import read_rows
@@ -63,7 +64,7 @@ def rehearse(
     }
     variant: Variant = ()
     tried = None
-    with TemporaryDirectory() as scratch, workers_kept():
+    with TemporaryDirectory() as scratch, workers_kept(), _silence():
         twin = _Twin.save(
             Path(scratch), weights, owners, targets, format, definition, trust_remote_code
         )
@@ -127,6 +128,18 @@ def _working_setting(twin: "_Twin", comparison: Comparison, targets: list[Target
     return None
 
 
+@contextmanager
+def _silence() -> Iterator[None]:
+    """Bars and warnings about the twin would read as faults of the user's run."""
+    level = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    try:
+        with redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        transformers.logging.set_verbosity(level)
+
+
 def _size(targets: list[Target]) -> int:
     return sum(target.rows * target.columns for target in targets)
 
@@ -159,8 +172,7 @@ class _Twin:
         model: Any = random_model(small, trust_remote_code)
         # Its keys follow the real checkpoint's: in the publisher's form, or in the model's.
         translated = any(r.has_step("renamed", "stacked", "converted") for r in read_rows(owners))
-        with redirect_stderr(io.StringIO()):  # its bar would read as the export of the real model
-            model.save_pretrained(folder, save_original_format=translated)
+        model.save_pretrained(folder, save_original_format=translated)
         weights = open_weights(folder)
         prefixes = owners["prefix"].drop_null().unique().to_pylist()
         owners = map_owners(weights, prefixes, trust_remote_code)
