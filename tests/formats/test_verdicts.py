@@ -18,12 +18,15 @@ from tiny import save, tiny_checkpoint, tiny_model
 
 from quantplan.artifacts import read_json
 from quantplan.errors import QuantplanError, TransientError
+from quantplan.job import Job as Stages
 from quantplan.runtimes import environment, transformers_worker
 from quantplan.runtimes import transformers as stock
 from quantplan.runtimes.base import LoadFailure
 from quantplan.runtimes.registry import versions
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.runtimes.reload import reload
+from quantplan.settings import parse_settings
+from quantplan.stamps import make_stamp
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +78,14 @@ def test_versions_are_those_of_the_named_environment(exported, empty_environment
     install(packages, "gptqmodel", "7.7.0")
     assert versions("gptq", None, python)["gptqmodel"] == "7.7.0"
     assert versions("compressed_tensors", "vllm", None)["compressed-tensors"]
+
+
+def test_installing_a_loader_changes_the_stamp_of_its_stages(tmp_path, empty_environment):
+    python, packages = empty_environment
+    job = Stages(parse_settings({"format": {"name": "awq", "python": python}}), *[tmp_path] * 3)
+    before = make_stamp("runtime", job)
+    install(packages, "accelerate", "1.16.0")
+    assert make_stamp("runtime", job) == before | {"accelerate": "1.16.0"} != before
 
 
 @pytest.mark.parametrize("python", ["absent", "."])
