@@ -92,7 +92,16 @@ def random_model(
                 parameter.normal_(std=0.05)
             else:
                 parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for module in model.modules():
+            _soften_attention(module)
     return model
+
+
+def _soften_attention(module: Any) -> None:
+    """Gemma 4 learns its attention's scale in a norm, where ones would let rounding pick tokens."""
+    weight = getattr(getattr(module, "q_norm", None), "weight", None)
+    if weight is not None and getattr(module, "scaling", None) == 1:
+        weight *= len(weight) ** -0.5
 
 
 def twin_tokens(windows: int = 2, length: int = 32) -> Tensor:
