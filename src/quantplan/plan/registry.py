@@ -4,7 +4,7 @@ import difflib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,11 @@ class _Document:
     place: str
     fields: dict[str, Any]
     folder: int  # later folders override earlier ones
+
+    @cached_property
+    def checked(self) -> dict[str, Any]:
+        _check(self.place, self.fields)
+        return self.fields
 
 
 @cache
@@ -111,8 +116,7 @@ class Registry:
     def _resolve(
         self, document: _Document, config: Config | None, children: tuple[str, ...]
     ) -> Definition:
-        fields = document.fields
-        _check(document.place, fields)
+        fields = document.checked
         inner = (config or {}).get(fields.get("tree_from", ""))
         parent = None
         if isinstance(inner, dict) and "model_type" in inner:
@@ -152,8 +156,7 @@ class Registry:
         if not documents:
             return None
         document = documents[-1]
-        _check(document.place, document.fields)
-        entry, seen = document.fields["gguf"][model_type], (*seen, (document.place, model_type))
+        entry, seen = document.checked["gguf"][model_type], (*seen, (document.place, model_type))
         inner = (config or {}).get(document.fields.get("tree_from", ""))
         base: Architecture | None = Architecture()
         if isinstance(inner, dict) and "model_type" in inner:

@@ -1,6 +1,7 @@
 """The keys that describe a model to llama.cpp, from its config and its definition."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from jinja2 import StrictUndefined, TemplateError, Undefined
@@ -14,7 +15,7 @@ from quantplan.plan.definition import Definition
 from quantplan.plan.gguf import Architecture
 from quantplan.plan.grammar import refuse
 
-_JINJA = ImmutableSandboxedEnvironment(undefined=StrictUndefined)
+_compile = cache(ImmutableSandboxedEnvironment(undefined=StrictUndefined).compile_expression)
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,7 @@ def config_fields(config: PreTrainedConfig) -> dict[str, Any]:
 
 def evaluate(expression: str, fields: dict[str, Any]) -> Any:
     try:
-        value = _JINJA.compile_expression(str(expression), undefined_to_none=False)(fields)
+        value = _compile(str(expression), undefined_to_none=False)(fields)
         return str(value) if isinstance(value, Undefined) else value  # which raises
     except (TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
         refuse(expression, f"`{expression}` fails on this model's config: {error}")
