@@ -28,6 +28,14 @@ def _open(model: str, revision: str | None, settings: Model, overrides: list[str
     return open_weights(model, revision or wanted or settings.pins.get(model))
 
 
+def _trusts(model: str, settings: Model, overrides: list[str]) -> bool:
+    """Trust in one model's code says nothing of another's."""
+    typed = any(override.startswith("model.trust_remote_code=") for override in overrides)
+    return settings.trust_remote_code and (
+        typed or Model(model).locate(Path.cwd()) == settings.source
+    )
+
+
 def _vocabulary(weights: Weights) -> int | None:
     config = weights.checkpoint.config
     return (config.get("text_config") or config).get("vocab_size")
@@ -38,7 +46,7 @@ def explain_key(model: str, revision: str | None, key: str, overrides: list[str]
     weights = _open(model, revision, settings.model, overrides)
     config = weights.checkpoint.config
     definition = load_definitions(own_definitions()).for_config(config)
-    trust = settings.model.trust_remote_code
+    trust = _trusts(model, settings.model, overrides)
     owners = find_owners(weights, definition, trust)
     accepted = limits(settings.format.name, settings.format.loader)
     return explain(
@@ -58,7 +66,7 @@ def score_checkpoint(
     model: str, revision: str | None, checkpoint: str, overrides: list[str]
 ) -> dict[str, Any]:
     settings = current_settings(overrides)
-    data, trust = settings.evaluation, settings.model.trust_remote_code
+    data, trust = settings.evaluation, _trusts(model, settings.model, overrides)
     device, budget = choose_device(settings.device)["device"], settings.engine.budget
     source = _open(model, revision, settings.model, overrides)
     require_decodable(source)
