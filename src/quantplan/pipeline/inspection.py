@@ -70,7 +70,7 @@ def score_checkpoint(
     device, budget = choose_device(settings.device)["device"], settings.engine.budget
     source = _open(model, revision, settings.model, overrides)
     require_decodable(source)
-    quantized = open_quantized(checkpoint)
+    quantized = open_quantized(checkpoint, source=source)
     sizes = _vocabulary(source), _vocabulary(quantized)
     if all(sizes) and sizes[0] != sizes[1]:
         raise QuantplanError(
