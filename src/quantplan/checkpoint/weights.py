@@ -27,6 +27,8 @@ REMEDY = "Only FP8 and MXFP4 sources can be quantized again: start from the unqu
 class Weights:
     """`entries` describes every tensor from the manifest alone; `read` opens the files."""
 
+    language_only = False  # whether its format leaves out towers, and layers that are not run
+
     def __init__(self, checkpoint: Checkpoint, manifest: pa.Table) -> None:
         self.checkpoint = checkpoint
         self.manifest = manifest

@@ -106,12 +106,24 @@ def sizes(original: StreamedModel, quantized: Weights) -> dict[str, float]:
     coded = [entry for entry in quantized.entries.values() if entry.encoding]
     coded_bytes = sum(nbytes[key] for entry in coded for key in entry.keys)
     coded_weights = sum(math.prod(entry.shape) for entry in coded)
+    weights = (
+        _count_held(original, quantized) if quantized.language_only else count_weights(original)
+    )
     return {
         "size_bytes": sum(nbytes.values()),
         "source_size_bytes": sum(original.weights.manifest["nbytes"].to_pylist()),
-        "bits_per_weight": round(8 * sum(nbytes.values()) / count_weights(original), 4),
+        "bits_per_weight": round(8 * sum(nbytes.values()) / weights, 4),
         "quantized_bits_per_weight": round(8 * coded_bytes / max(1, coded_weights), 4),
     }
+
+
+def _count_held(original: StreamedModel, quantized: Weights) -> int:
+    """The source's weights that a file holds. A second copy of a tied head adds none."""
+    held = {name: math.prod(entry.shape) for name, entry in quantized.entries.items()}
+    head = f"{original.head()}.weight"
+    if head in original.lineage.ties:
+        held.pop(head, None)
+    return sum(held.values())
 
 
 def count_weights(streamed: StreamedModel) -> int:

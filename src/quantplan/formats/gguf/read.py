@@ -105,7 +105,7 @@ def open_gguf(
     checkpoint.describe(config)
     manifest = pa.Table.from_pylist([row._asdict() for row in header.stored.values()], SCHEMA)
     weights = Weights(checkpoint, manifest)
-    weights.entries = entries
+    weights.entries, weights.language_only = entries, True
     return weights
 
 
