@@ -14,6 +14,7 @@ from quantplan.errors import QuantplanError, TransientError
 from quantplan.formats.gguf import transforms, vocabulary
 from quantplan.grids.spec import GGUF_TYPES
 from quantplan.plan.registry import load_definitions
+from quantplan.runtimes import llama_cpp
 from quantplan.runtimes import llama_cpp_programs as programs
 from quantplan.runtimes.base import LoadFailure
 from quantplan.runtimes.registry import limits, versions
@@ -68,7 +69,7 @@ def test_a_rehearsal_and_a_reload_run_it(model_type, vocabulary_size, tmp_path):
     for report in (case.rehearse(), case.reload()):
         assert (report["status"], report["checked_by"]) == ("passed", "llama_cpp")
         assert report["versions"] == {"llama.cpp": programs.version()}
-        assert report["logit_error"] > 0  # it rounds activations, and we do not
+        assert report["unrounded_logit_error"] < 1e-4 < report["logit_error"] < 0.1
         assert report["reason"].endswith("those of tokenizer.json on the texts tried")
 
 
@@ -79,6 +80,17 @@ def test_a_wrong_order_of_rows_fails_though_our_reader_undoes_it(tmp_path, monke
     for check in (case.rehearse, case.reload):
         with pytest.raises(QuantplanError, match="gives other logits"):
             check()
+
+
+@pytest.mark.llama_cpp
+def test_a_large_file_is_judged_by_its_likeliest_tokens_as_it_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(llama_cpp, "SMALL", 0)
+    case = Case(tmp_path, vocab_size=2000, hidden_size=256, head_dim=64)
+    assert "unrounded_logit_error" not in case.reload()
+    monkeypatch.setitem(transforms.TRANSFORMS, "pair_rows", transforms.Transform(lambda t, _: t))
+    case.out = tmp_path / "wrong"
+    with pytest.raises(QuantplanError, match="gives other logits"):
+        case.reload()
 
 
 @pytest.mark.llama_cpp
@@ -104,9 +116,9 @@ def test_without_it_the_reports_say_so(tmp_path, monkeypatch):
     case = Case(tmp_path)
     for report in (case.rehearse(), case.reload()):
         assert (report["status"], report["checked_by"]) == ("not tried", None)
-        assert report["reason"] == (
+        assert report["reason"].startswith(
             "llama_cpp was not run: llama.cpp is not installed. In its place, the gguf package "
-            "found every tensor that the model needs"
+            "found every tensor"
         )
 
 

@@ -39,7 +39,9 @@ class Observation:
     samples: Mapping[str, "Array"] | None = None  # of each tensor, by runtime name
     probes: Mapping[str, "Array"] = field(default_factory=dict)  # of modules that stay packed
     reported: "Array | None" = None  # bool [B, L, V], if it gives only some log-probabilities
-    tolerance: float | None = None  # for those, in place of the runtime's
+    tolerance: float | None = None  # in place of the runtime's
+    # What it gives for its own decoding of the files to floats, if it otherwise rounds activations.
+    unrounded: "Observation | None" = None
 
 
 class Runtime(ABC):

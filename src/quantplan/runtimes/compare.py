@@ -67,17 +67,21 @@ class Comparison:
                 expected, measured = observe.log_probs(ours.model, tokens), _tensors(theirs, ours)
             else:
                 expected, measured = _streamed_log_probs(ours, tokens), {}
-            found, tolerance = torch.tensor(theirs.log_probs), self.runtime.tolerance
-            if theirs.reported is not None and found.shape == expected.shape:
-                absent = ~torch.tensor(theirs.reported)
-                found, expected = (t.masked_fill(absent, -torch.inf) for t in (found, expected))
-            return Finding(
-                None, measured | _outputs(found, expected, theirs.tolerance or tolerance)
-            )
+            if theirs.unrounded:
+                exact = self._outputs(theirs.unrounded, expected)
+                measured["unrounded_logit_error"] = exact["logit_error"]
+            return Finding(None, measured | self._outputs(theirs, expected))
         except LoadFailure as failure:
             # Reports are committed and published, so they name no folder of this machine.
             text = str(failure).replace(str(folder.absolute()), folder.name)
             return Finding(FOLDERS.sub("", text)[:240])
+
+    def _outputs(self, theirs: Observation, expected: Tensor) -> dict[str, Any]:
+        found = torch.tensor(theirs.log_probs)
+        if theirs.reported is not None and found.shape == expected.shape:
+            absent = ~torch.tensor(theirs.reported)
+            found, expected = (t.masked_fill(absent, -torch.inf) for t in (found, expected))
+        return _outputs(found, expected, theirs.tolerance or self.runtime.tolerance)
 
 
 def read_alone(weights: Weights, trust_remote_code: bool) -> None:

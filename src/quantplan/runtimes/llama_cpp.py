@@ -1,6 +1,8 @@
 """llama.cpp: what it accepts, and its reading of a GGUF file."""
 
+from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pyarrow as pa
@@ -40,22 +42,32 @@ ACCEPTS = {"gguf": LIMITS}
 LIKELIEST = 256  # tokens fetched at each position: all of a twin's, and few of a real model's
 # llama.cpp rounds activations to 8 bits. That moves the likeliest logits of SmolLM2-135M by 7% of
 # their spread; the wrong order of rows in the queries and keys moves them by 57%.
-LIKELIEST_TOLERANCE = 0.25
+TOLERANCE = 0.25
+# In a twin's random layers the two can be alike. So a small file is also decoded by llama.cpp and
+# run in floats, which leaves only faults. As it is, it then only has to beat unrelated logits.
+SMALL = 32 << 20  # bytes
+UNROUNDED_TOLERANCE = 0.02
+ROUNDED_TOLERANCE = 0.75
 
 
 class LlamaCpp(Runtime):
     name = "llama_cpp"
     accepts = ACCEPTS
+    tolerance = TOLERANCE
 
     def versions(self, format: str, python: str | None) -> dict[str, str | None]:
         return {"llama.cpp": programs.version()}
 
     def run(self, trial: Trial) -> Observation:
         [file] = trial.folder.glob("*.gguf")
-        log_probs = programs.log_probs(file, trial.tokens, LIKELIEST)
-        whole = log_probs.shape[-1] <= LIKELIEST
-        tolerance = None if whole else LIKELIEST_TOLERANCE
-        return Observation(log_probs, reported=~np.isnan(log_probs), tolerance=tolerance)
+        seen = _observe(file, trial)
+        if seen.log_probs.shape[-1] > LIKELIEST and file.stat().st_size > SMALL:
+            return seen
+        with TemporaryDirectory() as scratch:
+            floats = Path(scratch) / file.name
+            programs.decode(file, floats)
+            unrounded = replace(_observe(floats, trial), tolerance=UNROUNDED_TOLERANCE)
+        return replace(seen, tolerance=ROUNDED_TOLERANCE, unrounded=unrounded)
 
     def check_tokenizer(self, source: Path, export: Path | None) -> str:
         from quantplan.runtimes.llama_cpp_tokenizer import differences, differences_ahead
@@ -79,3 +91,8 @@ class LlamaCpp(Runtime):
             )
         apart = f", except on {', '.join(found)}" if found else ""
         return f"Its token ids are those of tokenizer.json on the texts tried{apart}"
+
+
+def _observe(file: Path, trial: Trial) -> Observation:
+    log_probs = programs.log_probs(file, trial.tokens, LIKELIEST)
+    return Observation(log_probs, reported=~np.isnan(log_probs))

@@ -41,7 +41,7 @@ def program(name: str) -> Path | None:
 
 def version() -> str | None:
     """The build, or None where llama.cpp is not installed."""
-    if not (server := program("server")) or not program("tokenize"):
+    if not (server := program("server")) or not all(map(program, ("tokenize", "quantize"))):
         return None
     # conda-forge's programs call themselves build 1, so ask the package.
     for record in (server.resolve().parents[1] / "conda-meta").glob("llama.cpp-[0-9]*.json"):
@@ -58,6 +58,13 @@ def token_ids(file: Path, text: str, special: bool = False) -> list[int]:
     if done.returncode:
         raise _stopped(done.returncode, done.stderr, file)
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def decode(file: Path, out: Path) -> None:
+    """Write the same model with its matrices in float32, by llama.cpp's own decoders."""
+    done = _run([program("quantize"), "--allow-requantize", file, out, "F32", "1"])
+    if done.returncode:
+        raise _stopped(done.returncode, done.stderr, file)
 
 
 def log_probs(file: Path, tokens: np.ndarray, top: int | None = None) -> np.ndarray:

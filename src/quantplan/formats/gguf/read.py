@@ -24,9 +24,9 @@ from quantplan.formats.gguf.read_config import TABLES, disagreement, language_co
 from quantplan.formats.gguf.read_header import FLOATS, Header, models_at, read_header
 from quantplan.formats.gguf.transforms import Keys
 from quantplan.model.shell import build_model
-from quantplan.paths import DEFINITIONS
 from quantplan.plan.definition import Definition
 from quantplan.plan.registry import load_definitions
+from quantplan.workspace import own_definitions
 
 
 class GgufCheckpoint(Checkpoint):
@@ -93,7 +93,7 @@ def open_gguf(
             )
         config = language_config(fields, header)
         if not (definition and config.model_type in definition.gguf):
-            definition = load_definitions(DEFINITIONS).for_type(config.model_type)
+            definition = load_definitions(own_definitions()).for_type(config.model_type)
         try:
             entries = _entries(checkpoint, config, definition)
         except _Mismatch as error:
@@ -115,7 +115,7 @@ class _Mismatch(QuantplanError):
 
 def _from_keys(checkpoint: GgufCheckpoint) -> tuple[PreTrainedConfig, dict[str, Entry]]:
     """Several model types share an architecture. The first that explains the file is taken."""
-    header, registry = checkpoint.header, load_definitions(DEFINITIONS)
+    header, registry = checkpoint.header, load_definitions(own_definitions())
     found, faults = [], {}
     for model_type in registry.gguf_types(header.architecture):
         if model_type not in CONFIG_MAPPING or CONFIG_MAPPING[model_type].sub_configs:

@@ -95,6 +95,8 @@ def rebuilt(header: Header, read: Read, model_type: str, architecture: Architect
     for name, condition in architecture.requires.items():
         if condition in (name, f"not {name}") and isinstance(getattr(default, name, None), bool):
             fields[name] = condition == name
+    if interval := keys.get("full_attention_interval"):
+        fields["full_attention_interval"] = interval
     for role in ("bos", "eos"):
         fields[f"{role}_token_id"] = header.metadata.get(f"tokenizer.ggml.{role}_token_id")
     fields["tie_word_embeddings"] = HEAD not in header.shapes
@@ -125,6 +127,9 @@ def _rope(
     beside = {"original_max_position_embeddings": original} if original else {}
     if keys.get("rope.scaling.type") in ("linear", "yarn"):
         rope |= {"rope_type": keys["rope.scaling.type"], "factor": keys["rope.scaling.factor"]}
+        if rope["rope_type"] == "yarn" and keys.get("rope.scaling.attn_factor", 1) != 1:
+            own = 1 + 0.1 * math.log(rope["factor"])  # by which llama.cpp multiplies the key
+            rope["attention_factor"] = own * keys["rope.scaling.attn_factor"]
     elif "rope_freqs.weight" in header.shapes:
         factor = round(read("rope_freqs.weight").max().item(), 3)
         rope |= {"rope_type": "llama3", "factor": factor} | LLAMA3
