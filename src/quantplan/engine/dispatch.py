@@ -2,10 +2,11 @@
 
 from collections.abc import Container
 
+import torch
 from torch import Tensor
 
 from quantplan.engine.journal import Record
-from quantplan.engine.ranks import Ranks
+from quantplan.engine.ranks import Ranks, joined, moved
 from quantplan.errors import QuantplanError
 from quantplan.grids.codes import Codes
 from quantplan.methods.steps import Steps
@@ -16,7 +17,7 @@ from quantplan.targets import Target
 
 
 class Dispatcher:
-    """Serves one layer."""
+    """Serves one layer, or one end of the model."""
 
     def __init__(
         self, method: str, steps: Steps, ranks: Ranks, sensitivities: dict[str, Sensitivity]
@@ -55,13 +56,7 @@ class Dispatcher:
         first = stack[0][0]
         if statistics is not None:
             self.ranks.reduce(statistics)
-        try:
-            solution = self.ranks.solve(self._steps.solver, weight, statistics, first.scheme, amax)
-        except NonFinite as error:
-            raise QuantplanError(
-                f"{first.name} cannot be quantized: {error}. Check the checkpoint for damaged "
-                "weights in or before that module."
-            ) from None
+        solution = self._solve(first, weight, statistics, amax)
         tokens = statistics.tokens if statistics else [0] * len(weight)
         merged = solution if len(stack) == len(weight) else _as_one_matrix(solution)
         for index, targets in enumerate(stack):
@@ -71,6 +66,33 @@ class Dispatcher:
                 self.codes[target.name] = merged.codes[index].rows(rows.start, rows.stop)
                 self.records.append(self._record(target, merged, index, rows, tokens[index]))
         return solution.codes.dequantize().to(weight.dtype)
+
+    def solve_in_chunks(
+        self, target: Target, weight: Tensor, statistics: Statistics | None, size: int
+    ) -> None:
+        """Quantize `weight` [1, N, K], `size` rows at a time. The statistics suit any chunk."""
+        if statistics is not None:
+            self.ranks.reduce(statistics)
+        least, most = weight.aminmax()
+        amax, host = torch.maximum(most, -least).float()[None], torch.device("cpu")
+        parts = []
+        for chunk in weight.split(size, 1):
+            own = statistics.part(slice(None), slice(chunk.shape[1])) if statistics else None
+            parts.append(moved(self._solve(target, chunk, own, amax), host))
+        solution, tokens = joined(parts, 1, host), statistics.tokens[0] if statistics else 0
+        self.codes[target.name] = solution.codes[0]
+        self.records.append(self._record(target, solution, 0, slice(None), tokens))
+
+    def _solve(
+        self, first: Target, weight: Tensor, statistics: Statistics | None, amax: Tensor
+    ) -> Solution:
+        try:
+            return self.ranks.solve(self._steps.solver, weight, statistics, first.scheme, amax)
+        except NonFinite as error:
+            raise QuantplanError(
+                f"{first.name} cannot be quantized: {error}. Check the checkpoint for damaged "
+                "weights in or before that module."
+            ) from None
 
     def take(self) -> dict[str, Codes]:
         codes, self.codes = self.codes, {}

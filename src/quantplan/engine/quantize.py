@@ -11,6 +11,7 @@ from torch import Tensor
 from quantplan.audit.residuals import Residual, find_residuals
 from quantplan.checkpoint.weights import Weights
 from quantplan.engine.backward import write_sensitivities
+from quantplan.engine.ends import Ends
 from quantplan.engine.journal import Record, open_journal
 from quantplan.engine.ranks import ALONE, Ranks
 from quantplan.engine.scheduler import Scheduler, holder
@@ -70,7 +71,8 @@ def quantize(
     several `ranks`, each makes the same call.
     """
     steps = method.build()
-    heads = [target for target in targets if target.layer is None]
+    embedding = next((t for t in targets if t.kind == "embedding"), None)
+    heads = [t for t in targets if t.layer is None and t is not embedding]
     by_layer: dict[str, list[Target]] = defaultdict(list)
     for target in targets:
         if target.layer is not None:
@@ -96,6 +98,7 @@ def quantize(
             ranks,
             sensitivities,
         )
+        ends = Ends(walk, method.name, steps, journal, ranks, untied=rotated is not None)
         if rotated and not journal.has(ROTATED):
             for floats in rotated.unquantized(targets):
                 journal.add({}, floats)
@@ -104,9 +107,15 @@ def quantize(
             left = [name for name in (*by_layer, *(t.name for t in heads)) if not journal.has(name)]
             if Needs.FISHER in steps.needs and left and not sensitivities.exists():
                 write_sensitivities(walk, batches, by_layer, sensitivities, ranks)
-            passes = walk.start(batches) if Needs.INPUTS in steps.needs and left else []
-            if passes and beside_original:
-                passes += walk.start(batches, original=True)
+            if embedding:
+                ends.solve_embedding(embedding, batches)
+            passes = []
+            if Needs.INPUTS in steps.needs and left:
+                # The original model's passes go through the embedding before it is replaced.
+                originals = walk.start(batches, original=True) if beside_original else []
+                if embedding:
+                    ends.install_embedding(embedding)
+                passes = walk.start(batches) + originals
             for layer in walk.entered(passes, "Quantizing") if passes else ():
                 scheduler.run_layer(layer, by_layer.get(layer, []), passes)
             # Every layer if the method needs no data; otherwise those that text never reaches.
@@ -114,7 +123,7 @@ def quantize(
             for layer in track(unreached, "Quantizing without data", len(unreached)):
                 scheduler.run_layer(layer, by_layer[layer], [])
             for head in heads:
-                scheduler.run_head(head, passes)
+                ends.solve_head(head, passes)
         records = {record["name"]: record for record in journal.records()}
         _check_fallbacks(list(records.values()))
         if ranks.index == 0:

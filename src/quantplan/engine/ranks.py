@@ -87,8 +87,8 @@ class Ranks:
         solved = None
         if mine.start < mine.stop:
             part = statistics.part(stack, rows) if statistics else None
-            solved = _moved(solver.solve(weight[stack, rows], part, scheme, amax[stack]), "cpu")
-        return _joined([s for s in self.gather(solved) if s], axis, weight.device)
+            solved = moved(solver.solve(weight[stack, rows], part, scheme, amax[stack]), "cpu")
+        return joined([s for s in self.gather(solved) if s], axis, weight.device)
 
 
 ALONE = Ranks()
@@ -102,12 +102,13 @@ def unshared(shares: list[Tensor]) -> Tensor:
     return windows
 
 
-def _moved(solution: Solution, device: Any) -> Solution:
+def moved(solution: Solution, device: Any) -> Solution:
     codes = solution.codes.to(device)
     return replace(solution, codes=codes, error=solution.error.cpu(), energy=solution.energy.cpu())
 
 
-def _joined(parts: list[Solution], axis: int, device: torch.device) -> Solution:
+def joined(parts: list[Solution], axis: int, device: torch.device) -> Solution:
+    """Solutions for some matrices of a stack (axis 0), or for some of its rows (axis 1)."""
     # What describes a whole matrix is the same in every part of its rows.
     whole = parts if axis == 0 else parts[:1]
     return Solution(

@@ -77,15 +77,6 @@ class Scheduler:
             self._cross(name, targets, passes, dispatcher, stored)
         streamed.free(streamed.names(name))
 
-    def run_head(self, target: Target, passes: list[Pass]) -> None:
-        if not self.journal.has(target.name):
-            dispatcher = Dispatcher(self.method, self.steps, self.ranks, {})
-            Dense(self.walk.model, [target], (), {}, dispatcher, None).solve(target.name, passes)
-            if self.steps.prepare:
-                dispatcher.note(self.steps.prepare.missed, {target.name})
-            self._flush(dispatcher)
-            self.journal.finish(target.name, dispatcher.records)
-
     def _note_misses(
         self, dispatcher: Dispatcher, targets: list[Target], prepared: set[str], refined: bool
     ) -> None:

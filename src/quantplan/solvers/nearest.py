@@ -1,5 +1,7 @@
 """Solvers that round each weight on its own, to the nearest level."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from quantplan.grids.base import as_columns
@@ -13,10 +15,13 @@ from quantplan.solvers.statistics import Statistics
 from quantplan.targets import Scheme
 
 
+@dataclass(frozen=True)
 class RoundToNearest(Solver):
-    """Under the scales that clip nothing. Errors are reported for white inputs."""
+    """With no inputs to go by, errors are those for white inputs."""
 
     needs = Needs.NOTHING
+
+    search: bool = False  # for the scales of least error; otherwise those that clip nothing
 
     def solve(
         self,
@@ -28,7 +33,7 @@ class RoundToNearest(Solver):
         require_finite(weight, "weights")
         w = as_columns(weight)
         grid = make_grid(scheme, w, amax)
-        scales = grid.plain()
+        scales = search_scales(w, w.new_ones(w.shape[:2]), grid) if self.search else grid.plain()
         levels, errors = grid.round(w, scales)
         error, energy = errors.square().sum(1), w.square().sum(1)
         codes = Codes.encode(grid, levels, scales)
