@@ -76,7 +76,7 @@ stages:
   validate:
     cmd: quantplan stage validate
     meta:
-      settings: [scheme, format.name, format.loader, model.trust_remote_code]
+      settings: [scheme, format.name, format.loader, method.rotate, model.trust_remote_code]
     deps:
       - build/stamps/validate.json
       - build/definition.json

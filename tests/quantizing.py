@@ -26,18 +26,23 @@ class Job:
         self.method = METHODS[method]() if isinstance(method, str) else method
         self.weights = open_weights(folder)
         config = self.weights.checkpoint.config
-        definition = load_definitions().for_config(config)
+        self.definition = definition = load_definitions().for_config(config)
         self.plan = definition.effective(self.method.name)
         self.shared = [g for g in self.plan.shared_input_plan(config).groups if len(g) > 1]
         self.owners = map_owners(self.weights, definition.decoder_prefixes)
-        self.targets, _ = validate(
+        accepted = limits(format_name, loader)
+        holding = accepted.holding(
+            self.weights.checkpoint, definition, self.owners, False, self.method.rotate
+        )
+        self.targets, self.coverage = validate(
             self.weights.manifest,
             self.owners,
             definition,
             self.method.name,
             SchemeRequest(**{"group_size": 32} | scheme),
-            limits(format_name, loader),
+            accepted,
             config,
+            holding,
         )
 
     def run(self, work, tokens=None, **options):
@@ -54,10 +59,21 @@ class Job:
     def export(self, work):
         """The folder of the checkpoint that is made from `work/codes`."""
         stored = (work / "codes", work / "quantized", self.format_name)
-        export(
-            self.weights, self.owners, self.targets, *stored, method=self.method.name, quiet=True
-        )
+        options = {"method": self.method.name, "definition": self.definition, "quiet": True}
+        ledger = export(self.weights, self.owners, self.targets, *stored, **options)
+        self.ledger = {row["key"]: row for row in ledger.to_pylist()}
         return work / "quantized"
+
+
+def gguf_job(folder, method, grid="q4_0", **scheme):
+    return Job(folder, method, "llama_cpp", "gguf", grid=grid, group_size="auto", **scheme)
+
+
+def quick(name, **settings):
+    """A method with little search and training."""
+    return METHODS[name](
+        **{"tuned": {"steps": 1}, "awq": {"exponents": 2}}.get(name, {}) | settings
+    )
 
 
 def wide_checkpoint(folder):

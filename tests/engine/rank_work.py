@@ -6,7 +6,7 @@ import torch
 from methods.layers import layers_of
 from methods.test_distill import SCHEMES, rounded
 from processes import die
-from quantizing import Job, on_grid
+from quantizing import Job, gguf_job, on_grid
 from tiny import tiny_model, tiny_tokens
 
 from quantplan.engine.dispatch import Dispatcher
@@ -62,3 +62,7 @@ def run_with_one_rank_past_the_experts(*job, ranks):
     if ranks.index == 1:
         Walk.start = bypassing
     run(*job, ranks)
+
+
+def run_gguf(folders, work, ranks=ALONE):
+    return [gguf_job(f, "drift", head="q4_0").run(work / f.name, ranks=ranks) for f in folders]

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from pretend_gpu import WrongDevice, pretend_gpu
-from quantizing import Job, dequantized, on_grid, wide_checkpoint
+from quantizing import Job, dequantized, on_grid, quick, wide_checkpoint
 from tiny import tiny_checkpoint, tiny_tokens
 
 from quantplan.checkpoint.weights import open_weights
@@ -15,12 +15,6 @@ from quantplan.grids.spec import SPECS
 from quantplan.methods.registry import METHODS
 
 SMALL = {"num_hidden_layers": 1}
-
-
-def quick(name, **settings):
-    return METHODS[name](
-        **settings | {"tuned": {"steps": 1}, "awq": {"exponents": 2}}.get(name, {})
-    )
 
 
 def assert_agrees_with_the_cpu(job, work, **options):

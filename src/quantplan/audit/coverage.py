@@ -65,7 +65,7 @@ def _fates(rows: Sequence[Row], targets: Sequence[Target]) -> dict[str, tuple[st
     for row in rows:
         if row.has_step("tied"):
             # It stands only for a key that no module holds in its own right: a second copy.
-            fates.setdefault(row.key, (row.region, "tied"))
+            fates.setdefault(row.key, (row.region, schemes.get(row.key, "tied")))
         else:
             unquantized = "transformed" if row.has_step("decoded") else "kept"
             fates[row.key] = row.region, schemes.get(row.key, unquantized)

@@ -29,7 +29,11 @@ def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes:
     layers: Counter[int | None] = Counter()
     stacks: Counter[tuple[str, int, int | None]] = Counter()
     for target in targets:
-        if not target.expert:
+        if target.layer is None:  # an embedding or a head is solved in chunks of rows
+            layers[None] = max(layers[None], target.rows * target.columns)
+            rows = max(2 * target.columns, EXPERT_SOLVE_BYTES // (32 * target.columns))
+            stacks[target.fused, target.columns, None] = min(rows, target.rows)
+        elif not target.expert:
             layers[target.layer] += target.rows * target.columns
             stacks[target.fused, target.columns, target.expert] += target.rows
     experts = 1 + max(target.expert or 0 for target in targets)
@@ -82,13 +86,14 @@ def dry_run(
     dtype: str,
     config: Config,
     widened: int = 0,
+    added: int = 0,
 ) -> dict[str, Any]:
     weights = sum(target.rows * target.columns for target in targets)
     packed = sum(t.scheme.packed_bytes(t.rows, t.columns) for t in targets)
     output = (
         packed + bytes_of(coverage, "kept") + coverage["weights_to_decode"] * FLOAT_BYTES[dtype]
     )
-    output += widened * (4 - FLOAT_BYTES[dtype])
+    output += widened * (4 - FLOAT_BYTES[dtype]) + added * FLOAT_BYTES[dtype]
     codes = sum(t.scheme.unpacked_bytes(t.rows, t.columns) for t in targets)
     text = config.get("text_config") or config
     unlike = [target for target in targets if not target.expert]

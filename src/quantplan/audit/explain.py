@@ -114,9 +114,12 @@ def _fate(
     spec = declarations.of(row) if row.region == "decoder" else None
     if row.key in holding.left_out:
         return "dropped: the format cannot hold it"
-    if row.has_step("tied"):
+    target = targets.get(row.owner) if targets and row.kind != "other" else None
+    if row.region == "outside" and targets and not (target or holding.unties):
+        target = next((t for t in targets.values() if row.key in t.keys), None)  # a tied head's
+    if row.has_step("tied") and not target:
         return f"tied: only {row.key} is stored"
-    if targets and row.is_matrix and (target := targets.get(row.owner)):
+    if target:
         fused = f", fused as {target.fused.rpartition('.')[2]}" if "+" in target.fused else ""
         return f"quantized, {target.scheme.label}{fused}, under {target.stored}"
     kept = "decoded to floats" if row.has_step("decoded") else "kept"

@@ -11,3 +11,4 @@ class Holding:
     widths: Mapping[str, int] = field(default_factory=dict)
     widened: int = 0  # how many numbers are stored in float32, whatever the source's type
     notes: tuple[str, ...] = ()  # for the dry run and the model card
+    unties: bool = False  # whether the method gives a tied head values of its own

@@ -1,7 +1,7 @@
 """Decides once, from headers alone, which matrices are quantized and onto which grid."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from quantplan.audit.coverage import count_coverage, model_dtype, summarize_rules
 from quantplan.audit.declarations import Declarations, check_declarations
+from quantplan.audit.ends import added_weights, end_targets, skipped_ends
 from quantplan.audit.estimate import dry_run
 from quantplan.audit.holding import Holding
 from quantplan.audit.rows import Row, read_rows, require_whole_keys
@@ -60,7 +61,7 @@ def _fused_sets(specs: Mapping[str, ModuleSpec], weight: Mapping[str, Row]) -> l
     return [names for names in sets.values() if len(names) > 1]
 
 
-def _check_strays(rows: Sequence[Row], schemes: Mapping[str, Scheme]) -> None:
+def _check_strays(rows: Sequence[Row], schemes: Container[str]) -> None:
     """No key that the model never loads may hide beside a quantized matrix."""
     # For fused experts, the module that holds the tensor is not the owner of any one matrix.
     modules = {r.tensor.rpartition(".")[0] for r in rows if r.is_matrix and r.owner in schemes}
@@ -88,7 +89,7 @@ def validate(
     config: Config,
     holding: Holding | None = None,
 ) -> tuple[list[Target], dict[str, Any]]:
-    """The targets, by layer and then plan order, and reports/coverage.json.
+    """The targets, in the order that text passes them, and reports/coverage.json.
 
     Without `limits`, no format's restrictions apply. `holding` is what they give for this model.
     """
@@ -120,21 +121,24 @@ def validate(
         candidates[head] = weight[head].columns
     skipped = {name for name, rule in winners.items() if rule.skip}
     chosen = {name: width for name, width in candidates.items() if name not in skipped}
-    if not chosen:
+    dtype = model_dtype(manifest)
+    grids = limits.grids if limits else None
+    schemes, fallbacks = choose_schemes(request, chosen, winners, dtype, grids)
+    if chosen and not schemes:
+        raise QuantplanError(
+            f"Nothing is left to quantize: {' '.join(fallbacks)} Choose another format."
+        )
+    by_rule: dict[str, Scheme | None] = dict.fromkeys(skipped_ends(request, definition, specs))
+    if head in winners:
+        by_rule[head] = schemes.pop(head, None)
+    ends = end_targets(rows, definition, request, by_rule, dtype, limits, holding.unties)
+    if not (schemes or ends):
         raise QuantplanError(
             "Nothing is left to quantize. Remove a skip from scheme.rules, or declare a matrix "
             f"in {definition.place}."
         )
-    dtype = model_dtype(manifest)
-    schemes, fallbacks = choose_schemes(
-        request, chosen, winners, dtype, limits.grids if limits else None
-    )
-    if not schemes:
-        raise QuantplanError(
-            f"Nothing is left to quantize: {' '.join(fallbacks)} Choose another format."
-        )
     sets = _fused_sets(specs, weight)
-    _check_strays(rows, schemes)
+    _check_strays(rows, {*schemes, *(end.name for end in ends)})
     require_whole_keys(rows, schemes)
 
     fused: dict[str, str] = {}
@@ -162,7 +166,11 @@ def validate(
             scheme=scheme,
         )
 
-    targets = [target(name, fit(schemes[name])) for name in schemes]
+    targets = [
+        *(end for end in ends if end.kind == "embedding"),
+        *(target(name, fit(scheme)) for name, scheme in schemes.items()),
+        *(end for end in ends if end.kind != "embedding"),
+    ]
     if limits:
         limits.check(targets, weight)
 
@@ -172,5 +180,6 @@ def validate(
     if holding.notes:
         coverage["notes"] = list(holding.notes)
     coverage["rules"] = summarize_rules(request.rules, matches, winners)
-    coverage["dry_run"] = dry_run(coverage, targets, specs, dtype, config, holding.widened)
+    added = added_weights(rows, ends) if holding.unties else 0
+    coverage["dry_run"] = dry_run(coverage, targets, specs, dtype, config, holding.widened, added)
     return targets, coverage

@@ -59,16 +59,26 @@ def items(
     uses: dict[str, list[Row]] = defaultdict(list)
     for row in owners:
         uses[row.key].append(row)
-    by_name, changed = {t.name: t for t in targets}, set(store.float_keys)
-    require_whole_keys(owners, by_name)
+    changed = set(store.float_keys)
     added = changed - weights.entries.keys()
+    # An end that the method untied replaces no key. It is a new tensor, in codes or in floats.
+    by_name = {t.name: t for t in targets if t.keys}
+    new = {f"{t.name}.weight": t for t in targets if not t.keys}
+    own = added | new.keys()
+    loosened = {r for r in owners if r.has_step("tied") and (r.tensor in own or [r] == uses[r.key])}
+    require_whole_keys([row for row in owners if row not in loosened], by_name)
     converted: dict[tuple[str, ...], tuple[str, ...]] = defaultdict(tuple)
 
     for key, entry in weights.entries.items():
         rows = uses[entry.keys[0]]
         tensors = tuple(dict.fromkeys(row.tensor for row in rows if row.tensor))
-        if mine := tuple(by_name[r.owner] for r in rows if r.is_matrix and r.owner in by_name):
-            yield Item(entry.keys, "quantized", mine[0].scheme.label, mine)
+        if mine := tuple(
+            by_name[r.owner] for r in rows if r.kind != "other" and r.owner in by_name
+        ):
+            readers = [name for name in tensors if name not in own]
+            shared = mine[0].kind == "embedding" and readers[1:]
+            note = f"; stored once for {', '.join(readers)}" if shared else ""
+            yield Item(entry.keys, "quantized", mine[0].scheme.label + note, mine)
         elif added.issuperset(tensors) and tensors:
             yield Item(entry.keys, "transformed", f"changed, and stored as {tensors[0]}")
         elif convert and any(row.has_step("stacked", "converted") for row in rows):
@@ -83,7 +93,7 @@ def items(
             reason = f"decoded from {entry.encoding}"
             yield Item(entry.keys, "transformed", reason, (), _one(weights.read, key))
         else:
-            yield _kept(weights, key, entry, [t for t in tensors if t not in added])
+            yield _kept(weights, key, entry, [t for t in tensors if t not in own])
 
     for names, keys in converted.items():
         assert convert
@@ -91,6 +101,8 @@ def items(
         yield Item(keys, "transformed", reason, (), partial(convert, list(names)))
     for key in sorted(added):
         yield Item((key,), "transformed", "added by the method", (), _one(store.changed, key))
+    for key, target in new.items():
+        yield Item((key,), "quantized", f"{target.scheme.label}; added by the method", (target,))
 
 
 def _one(read: Callable[[str], Tensor], key: str) -> Callable[[], dict[str, Tensor]]:

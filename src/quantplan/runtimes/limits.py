@@ -59,7 +59,7 @@ class Limits:
 
         `unties` is whether the method gives the model a head of its own.
         """
-        return Holding()
+        return Holding(unties=unties)
 
     def check(self, targets: list[Target], matrices: Collection[str] = ()) -> None:
         """Refuse what this format and loader cannot hold, naming the nearest valid setting.
@@ -92,7 +92,10 @@ class Limits:
             else:
                 yield f"{target.scheme.grid} weights", f"scheme.grid={next(iter(self.grids))}"
             if target.layer is None and not self.head:
-                yield f"a quantized {target.name}", "scheme.rules so that no rule names it"
+                yield (
+                    f"a quantized {target.name}",
+                    "scheme.rules so that no rule names it, and scheme.head=auto",
+                )
         if not self.mixed and len({target.scheme for target in targets}) > 1:
             yield "mixed widths or group sizes", "scheme.rules so that they only skip"
 

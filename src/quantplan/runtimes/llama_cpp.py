@@ -14,7 +14,7 @@ from quantplan.grids.spec import GGUF_TYPES
 from quantplan.plan.definition import Definition
 from quantplan.runtimes import llama_cpp_programs as programs
 from quantplan.runtimes.base import LoadFailure, Observation, Runtime, Trial
-from quantplan.runtimes.limits import GridLimits, Limits
+from quantplan.runtimes.limits import KINDS, GridLimits, Limits
 from quantplan.targets import Scheme
 
 
@@ -35,7 +35,10 @@ class GgufLimits(Limits):
 # Each tensor has a type of its own, the embedding and the head too. One tensor holds a projection
 # of all the experts of a layer.
 LIMITS = GgufLimits(
-    {name: GridLimits((Scheme.of(name).bits,), None, asymmetric=True) for name in GGUF_TYPES},
+    {
+        name: GridLimits((Scheme.of(name).bits,), None, True, (*KINDS, "embedding"))
+        for name in GGUF_TYPES
+    },
     whole_experts="projection",
 )
 ACCEPTS = {"gguf": LIMITS}

@@ -240,5 +240,7 @@ class _Twin:
                 "rows": row.rows,
                 "columns": row.columns,
             }
-            small.append(replace(real[row.owner], **fields, keys=(row.key,), scheme=scheme))
+            # The twin stores a tied matrix once, so an end that is untied replaces no key.
+            keys = () if row.has_step("tied") else (row.key,)
+            small.append(replace(real[row.owner], **fields, keys=keys, scheme=scheme))
         return small

@@ -22,7 +22,13 @@ def run(job: Job) -> None:
         settings.scheme,
         accepted,
         job.checkpoint.config,
-        accepted.holding(job.checkpoint, definition, owners, settings.model.trust_remote_code),
+        accepted.holding(
+            job.checkpoint,
+            definition,
+            owners,
+            settings.model.trust_remote_code,
+            settings.method.rotate,
+        ),
     )
     write_table(job.path(paths.TARGETS), targets_table(targets))
     write_json(job.path(paths.COVERAGE), coverage)

@@ -47,7 +47,7 @@ def audit(
             widths |= {name: math.gcd(run, widths.get(name, 0)) for name in tensor.owners}
     widened = sum(math.prod(p.shape) for p in placed if p.needs_float32)
     notes = [*_left_out(left_out, definition), *_narrowed(placed, metadata.keys), *metadata.notes]
-    return Holding(frozenset(row.key for row in left_out), widths, widened, tuple(notes))
+    return Holding(frozenset(row.key for row in left_out), widths, widened, tuple(notes), unties)
 
 
 def _left_out(rows: Sequence[Row], definition: Definition) -> list[str]:

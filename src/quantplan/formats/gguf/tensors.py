@@ -66,10 +66,13 @@ class Tensors:
 
     def _repeats(self, placed: Placed) -> bool:
         """Whether this is a head for which llama.cpp can read the embedding."""
-        if placed.name != HEAD or placed.tensor not in self.lineage.ties:
+        if placed.name != HEAD or placed.tensor in self.added or placed.module in self.targets:
             return False
-        if placed.tensor in self.added or placed.module in self.targets:
-            return False
+        if placed.tensor not in self.lineage.ties:
+            # A source may store the tied matrix under the head's name.
+            tied = [name for name, stored in self.lineage.ties.items() if stored == placed.tensor]
+            embeddings = [self.targets.get(name.removesuffix(".weight")) for name in tied]
+            return any(target and target.keys for target in embeddings)
         # transformers does not tie a stored head whose values are its own.
         own = self.lineage.recipes.get(placed.tensor)
         copies = {item.keys[0] for item in self.model.items if item.fate == "tied"}

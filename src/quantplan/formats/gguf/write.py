@@ -90,12 +90,13 @@ def _holders(model: Quantized, tensors: Tensors) -> dict[str, list[str]]:
     for placed in tensors.placed:
         by_tensor[placed.tensor].append(placed)
     by_key: dict[str, dict[str, bool]] = defaultdict(dict)  # name -> whether the method made it
-    for name in tensors.added:
+    added = tensors.added | {f"{target.name}.weight" for target in model.targets if not target.keys}
+    for name in added:
         by_key[name] = {placed.name: True for placed in by_tensor[name]}
     for row in model.owners:
         for placed in by_tensor[row.tensor]:
             if row.owner.endswith(placed.projection or ""):
-                by_key[row.key][placed.name] = row.tensor in tensors.added
+                by_key[row.key][placed.name] = row.tensor in added
     holders = {}
     for item in model.items:
         names = by_key[item.keys[0]]

@@ -1,0 +1,115 @@
+"""Which of the embedding and the head are quantized. Tied, they are one matrix with one scheme."""
+
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Literal
+
+from quantplan.audit.rows import Row
+from quantplan.audit.rules import SchemeRequest, end_scheme
+from quantplan.errors import QuantplanError
+from quantplan.plan.definition import Definition
+from quantplan.runtimes.limits import Limits
+from quantplan.targets import Scheme, Target
+
+End = Literal["embedding", "head"]
+
+
+def end_targets(
+    rows: Sequence[Row],
+    definition: Definition,
+    request: SchemeRequest,
+    by_rule: Mapping[str, Scheme | None],
+    dtype: str,
+    limits: Limits | None,
+    unties: bool,
+) -> list[Target]:
+    """A tied matrix is the embedding's target, unless the method `unties` the two.
+
+    `by_rule` holds the ends that a rule has decided; None if it skips them.
+    """
+    ends: dict[End, list[Row]] = {
+        "embedding": [r for r in rows if (r.owner, r.kind) == (definition.embedding, "embedding")],
+        "head": [r for r in rows if r.owner == definition.head and r.is_matrix],
+    }
+    ends = {end: sorted(own, key=lambda r: r.is_scale) for end, own in ends.items() if own}
+    tied = any(own[0].has_step("tied") for own in ends.values())
+    shared = tied and not unties and len(ends) == 2
+    for end in ("embedding", "head"):
+        if end not in ends and getattr(request, end) not in ("auto", "keep"):
+            raise QuantplanError(
+                f"scheme.{end} is set, but this model has no {end} that {definition.place} "
+                f"declares. Set scheme.{end}=auto."
+            )
+
+    targets = []
+    matrices: list[list[End]] = [list(ends)] if shared else [[end] for end in ends]
+    for roles in matrices:
+        row, keys = ends[roles[0]][0], tuple(r.key for r in ends[roles[0]])
+        ruled = [by_rule[name] for end in roles if (name := ends[end][0].owner) in by_rule]
+        if ruled:
+            _require_one_wish(request, roles, ruled)
+        grids = limits.grids if limits else None
+        scheme = (
+            ruled[0] if ruled else end_scheme(request, roles[0], row.columns, dtype, grids, shared)
+        )
+        if scheme is None:
+            continue
+        if limits and (tied or row.kind == "embedding"):
+            _require_embeddings(limits, ends[roles[-1]][0], tied)
+        # Once untied, an end that the source does not store replaces no key: it is a new tensor.
+        if not shared and row.has_step("tied") and sum(r.key == row.key for r in rows) > 1:
+            keys = ()
+        names = {"name": row.owner, "path": row.owner, "fused": row.owner, "stored": row.stored}
+        targets.append(
+            Target(
+                **names,
+                kind=row.kind,
+                layer=None,
+                expert=None,
+                keys=keys,
+                rows=row.rows,
+                columns=row.columns,
+                scheme=limits.fit(scheme) if limits else scheme,
+            )
+        )
+    return targets
+
+
+def added_weights(rows: Sequence[Row], targets: Sequence[Target]) -> int:
+    """How many floats a file gains when the ends are untied."""
+    coded = {target.name for target in targets}
+    copies = (r for r in rows if r.region == "outside" and r.has_step("tied") and not r.is_scale)
+    return sum(r.rows * r.columns for r in copies if r.kind != "other" and r.owner not in coded)
+
+
+def skipped_ends(
+    request: SchemeRequest, definition: Definition, matrices: Collection[str]
+) -> list[str]:
+    """The ends that a rule skips by singling them out from the decoder's `matrices`."""
+    globs = [rule.match for rule in request.rules if rule.skip]
+    return [
+        end
+        for end in filter(None, (definition.embedding, definition.head))
+        for glob in globs
+        if fnmatchcase(end, glob) and not any(fnmatchcase(name, glob) for name in matrices)
+    ]
+
+
+def _require_one_wish(request: SchemeRequest, roles: list[End], ruled: list[Scheme | None]) -> None:
+    agreeing = ("auto",) if ruled[0] else ("auto", "keep")
+    others = [f"scheme.{end}" for end in roles if getattr(request, end) not in agreeing]
+    if others or len(set(ruled)) > 1:
+        raise QuantplanError(
+            f"Both scheme.rules and {others[0] if others else 'another rule'} decide the "
+            f"{' and the '.join(roles)}{', which are tied' * (len(roles) > 1)}. Keep only one."
+        )
+
+
+def _require_embeddings(limits: Limits, row: Row, tied: bool) -> None:
+    if not any("embedding" in grid.kinds for grid in limits.grids.values()):
+        why = "the embedding and the head are tied, and " * tied
+        raise QuantplanError(
+            f"{row.owner} cannot be quantized: {why}format={limits.format} stores an embedding "
+            "only as floats. Set format=gguf, or leave it out of scheme.embedding, scheme.head "
+            "and scheme.rules."
+        )
