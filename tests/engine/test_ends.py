@@ -85,7 +85,7 @@ def test_chunks_of_rows_get_the_codes_of_the_whole(tmp_path, monkeypatch, model)
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_method_solves_a_tied_matrix_among_experts_on_any_device(tmp_path, method):
-    folder = tiny_checkpoint(tmp_path / "model", "qwen3_moe", num_experts=2, **TIED)
+    folder = tiny_checkpoint(tmp_path / "model", "mixtral", num_local_experts=2, **TIED)
     job, tokens = gguf_job(folder, quick(method), head="q5_0"), tiny_tokens(2, 64)
     # The pretend GPU is slow, and tests of its own run the rest of a layer.
     job.targets = [t for t in job.targets if t.layer is None or "down" in t.name]

@@ -16,11 +16,11 @@ from quantplan.methods.registry import METHODS
 
 
 def watch_solves(monkeypatch, action):
-    solve = Dispatcher.solve
+    solve = Dispatcher._solve
     monkeypatch.setattr(
         Dispatcher,
-        "solve",
-        lambda self, stack, *rest: (action(stack[0][0]), solve(self, stack, *rest))[1],
+        "_solve",
+        lambda self, first, *rest: (action(first), solve(self, first, *rest))[1],
     )
 
 
