@@ -14,6 +14,7 @@ from quantizing import dequantized, gguf_job, install, quick
 from safetensors.torch import load_file, save_file
 from tiny import save, tiny_checkpoint, tiny_model, tiny_tokens
 
+import quantplan
 from quantplan.engine import ends
 from quantplan.errors import QuantplanError
 from quantplan.formats.read import open_quantized
@@ -63,7 +64,7 @@ def test_an_untied_embedding_gets_searched_scales(tmp_path):
     error = (dequantized(tmp_path / "codes")[EMBEDDING] - weight).square().sum()
     plain = METHODS["rtn"]().build().solver.solve(weight[None], None, job.targets[0].scheme)
     assert error < 0.9 * plain.error.sum()
-    assert record["error"] == pytest.approx(error / weight.square().sum(), rel=1e-3)
+    assert record["error"] == pytest.approx(float(error / weight.square().sum()), rel=1e-3)
     assert (record["method"], record["tokens"], record["fallback"]) == ("rtn", 0, None)
 
 
@@ -172,3 +173,22 @@ def test_two_ranks_share_out_both_ends(tmp_path):
             dequantized(tmp_path / n / folder.name / "codes")[EMBEDDING] for n in ("one", "two")
         )
         assert torch.eq(*codes).float().mean() > 0.95
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize("rotate", [False, True])
+def test_llama_cpp_runs_a_tied_model_whose_ends_are_quantized(tmp_path, rotate):
+    text = {"samples": 4, "length": 32}
+    result = quantplan.quantize(
+        tiny_checkpoint(tmp_path / "model", **TIED),
+        tmp_path / "out",
+        method={"name": "drift", "rotate": rotate},
+        format="gguf",
+        scheme="q8_0",
+        calibration=text,
+        evaluation=text,
+    )
+    held = tensors_of(result.folder / "model.gguf")
+    types = [held[name][0] for name in ("token_embd.weight", "output.weight") if name in held]
+    assert types == ["Q8_0"] * (1 + rotate)
+    assert 0 < result.metrics["kl"] < 1e-4
