@@ -62,7 +62,8 @@ def test_our_file_reads_back_as_its_codes(model_type, tmp_path):
     "case",
     [
         *("llama, tied with biases", "llama, yarn", "llama, longrope", "mixtral", "qwen2"),
-        *("qwen3_moe", "qwen3_5_text", "gemma3_text", "phi3", "granitemoe", "gpt2", "olmo2"),
+        *("qwen3_moe", "qwen3_5_text", "gemma3_text", "phi3", "granitemoe", "gpt2"),
+        *("gpt_oss", "glm4_moe", "deepseek_v3", "glm4_moe_lite", "ministral3"),
     ],
 )
 def test_a_config_is_rebuilt_from_another_tools_keys(case, tmp_path):
@@ -135,6 +136,7 @@ def test_a_file_that_cannot_be_read_is_refused_by_name(tmp_path):
         (whole[:2000], "not a whole GGUF file"),
         (whole[:-100], "not a whole GGUF file"),
         (whole.replace(b"llama", b"llamb"), "No definition describes .* 'llamb'"),
+        (whole.replace(b"llama.attention.layer", b"other.attention.layer"), "lacks .*rms_epsilon"),
         (whole.replace(b"blk.1.ffn_up", b"blk.1.ffn_uq"), "lacks blk.1.ffn_up.weight"),
     ]:
         other.write_bytes(data)

@@ -53,6 +53,8 @@ class Runtime(ABC):
     # How far its centred log-probabilities may lie from ours, by their norm. Kernels that round
     # differently stay well inside this, and a wrong layout well outside.
     tolerance = 0.1
+    # The share of positions that may lie outside, where rounding can send a token to other experts.
+    outliers = 0.0
 
     @abstractmethod
     def versions(self, format: str, python: str | None) -> dict[str, str | None]:

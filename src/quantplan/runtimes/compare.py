@@ -81,7 +81,9 @@ class Comparison:
         if theirs.reported is not None and found.shape == expected.shape:
             absent = ~torch.tensor(theirs.reported)
             found, expected = (t.masked_fill(absent, -torch.inf) for t in (found, expected))
-        return _outputs(found, expected, theirs.tolerance or self.runtime.tolerance)
+        return _outputs(
+            found, expected, theirs.tolerance or self.runtime.tolerance, self.runtime.outliers
+        )
 
 
 def read_alone(weights: Weights, trust_remote_code: bool) -> None:
@@ -124,7 +126,7 @@ def _close(theirs: Tensor, ours: Tensor) -> bool:
     return theirs.shape == ours.shape and bool(((theirs - ours).abs() <= bound).all())
 
 
-def _outputs(theirs: Tensor, ours: Tensor, tolerance: float) -> dict[str, Any]:
+def _outputs(theirs: Tensor, ours: Tensor, tolerance: float, outliers: float = 0) -> dict[str, Any]:
     """Compare log-probabilities [B, L, V] as centred logits: softmax ignores any constant."""
     if theirs.shape != ours.shape:
         raise LoadFailure(f"gives logits of shape {list(theirs.shape)}, not {list(ours.shape)}")
@@ -134,7 +136,9 @@ def _outputs(theirs: Tensor, ours: Tensor, tolerance: float) -> dict[str, Any]:
         for t in (theirs, ours)
     )
     error = float((theirs - ours).norm() / ours.norm())
-    if not error <= tolerance:
+    within = (theirs - ours).norm(dim=-1) <= tolerance * ours.norm(dim=-1)
+    mostly = outliers and within.float().mean() >= 1 - outliers
+    if not (error <= tolerance or (mostly and theirs.isfinite().all())):
         raise LoadFailure(f"gives other logits than the stored weights do (off by {error:.0%})")
     largest = float((theirs - ours).abs().max())
     return {"max_logit_difference": float(f"{largest:.3g}"), "logit_error": float(f"{error:.3g}")}

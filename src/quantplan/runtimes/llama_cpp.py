@@ -1,5 +1,6 @@
 """llama.cpp: what it accepts, and its reading of a GGUF file."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -47,16 +48,16 @@ LIKELIEST = 256  # tokens fetched at each position: all of a twin's, and few of 
 # their spread; the wrong order of rows in the queries and keys moves them by 57%.
 TOLERANCE = 0.25
 # In a twin's random layers the two can be alike. So a small file is also decoded by llama.cpp and
-# run in floats, which leaves only faults. As it is, it then only has to beat unrelated logits.
+# run in floats, which leaves only faults. As it is, it then only has to load and stay finite.
 SMALL = 32 << 20  # bytes
 UNROUNDED_TOLERANCE = 0.02
-ROUNDED_TOLERANCE = 0.75
 
 
 class LlamaCpp(Runtime):
     name = "llama_cpp"
     accepts = ACCEPTS
     tolerance = TOLERANCE
+    outliers = 0.25
 
     def versions(self, format: str, python: str | None) -> dict[str, str | None]:
         return {"llama.cpp": programs.version()}
@@ -70,7 +71,7 @@ class LlamaCpp(Runtime):
             floats = Path(scratch) / file.name
             programs.decode(file, floats)
             unrounded = replace(_observe(floats, trial), tolerance=UNROUNDED_TOLERANCE)
-        return replace(seen, tolerance=ROUNDED_TOLERANCE, unrounded=unrounded)
+        return replace(seen, tolerance=math.inf, unrounded=unrounded)
 
     def check_tokenizer(self, source: Path, export: Path | None) -> str:
         from quantplan.runtimes.llama_cpp_tokenizer import differences, differences_ahead

@@ -36,6 +36,8 @@ def report(
         name, versions = runtime.name, runtime.versions(format, python)
         used = ", ".join(f"{package} {version}" for package, version in versions.items())
         did = finding.fault or f"loaded {subject} and gave the expected logits"
+        if "unrounded_logit_error" in finding.measured:
+            did += ", once it had decoded the weights to floats"
         loaders[name] = "failed" if finding.fault else "passed"
         details[name] = f"{name} {did} (with {used})"
         if finding.tokenizer:

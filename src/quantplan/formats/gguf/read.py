@@ -20,7 +20,13 @@ from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError, some
 from quantplan.formats.gguf.layout import EMBEDDING, HEAD, Placed, layout, part, restore
 from quantplan.formats.gguf.metadata import describe
-from quantplan.formats.gguf.read_config import TABLES, disagreement, language_config, rebuilt
+from quantplan.formats.gguf.read_config import (
+    TABLES,
+    assumed,
+    disagreement,
+    language_config,
+    rebuilt,
+)
 from quantplan.formats.gguf.read_header import FLOATS, Header, models_at, read_header
 from quantplan.formats.gguf.transforms import Keys
 from quantplan.model.shell import build_model
@@ -125,6 +131,8 @@ def _from_keys(checkpoint: GgufCheckpoint) -> tuple[PreTrainedConfig, dict[str, 
         try:
             config = rebuilt(header, checkpoint.values, model_type, architecture)
             entries = _entries(checkpoint, config, definition)
+            if unstated := assumed(header, config, definition):
+                raise _Mismatch(f"it lacks {some(unstated)}")
             found.append((len(header.keys.keys() - architecture.keys.keys()), config, entries))
         except (QuantplanError, LookupError, TypeError, ArithmeticError) as error:
             faults[model_type] = f"as {model_type}, {error!s:.200}"

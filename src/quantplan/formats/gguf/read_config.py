@@ -34,8 +34,19 @@ FREE = re.compile(
 IMPLIED = re.compile(
     r"attention\.(sliding_window|head_count_kv|(key|value)_length)|rope\.dimension_count"
 )
+# A file may leave these out, and `rebuilt` then takes what llama.cpp would.
+DEFAULTED = re.compile(
+    r"attention\.(head_count_kv|(key|value)_length)"
+    r"|rope\.(dimension_count|freq_base(_swa)?|scaling\.attn_factor)"
+)
 # An expression that is a config's field, with at most a default or a condition after it.
 FIELD = re.compile(r"([a-z_]\w*)(?: \| float| (?:or|and|if) .*)?", re.DOTALL)
+# Fields that show only in whether a layer has a tensor.
+SWITCHES = {
+    "attention_bias": "attn_q.bias",
+    "mlp_bias": "ffn_down.bias",
+    "use_qk_norm": "attn_q_norm.weight",
+}
 # No key describes Llama 3's scaling, whose models all share these.
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 
@@ -73,6 +84,16 @@ def disagreement(
     return None
 
 
+def assumed(header: Header, config: PreTrainedConfig, definition: Definition) -> list[str]:
+    """The keys that a rebuilt config fills with transformers' defaults, which are not llama.cpp's."""
+    stated = header.keys
+    return [
+        key
+        for key, value in describe(config, definition).keys.items()
+        if value and key not in stated and not (FREE.fullmatch(key) or DEFAULTED.fullmatch(key))
+    ]
+
+
 def rebuilt(header: Header, read: Read, model_type: str, architecture: Architecture) -> Any:
     """The architecture's expressions, run backwards as far as they name a field."""
     keys, kind = header.keys, CONFIG_MAPPING[model_type]
@@ -89,12 +110,19 @@ def rebuilt(header: Header, read: Read, model_type: str, architecture: Architect
             "attention.key_length", fields["hidden_size"] // keys["attention.head_count"]
         )
         fields["head_dim"] = size
-    for name, tensor in {"attention_bias": "attn_output", "mlp_bias": "ffn_down"}.items():
+    if size := keys.get("attention.key_length_mla"):  # the other keys describe its latent space
+        del fields["head_dim"]
+        fields["qk_nope_head_dim"] = size - keys["rope.dimension_count"]
+        fields["num_key_value_heads"] = fields["num_attention_heads"]
+        fields["q_lora_rank"] = keys.get("attention.q_lora_rank") or None
+    for name, tensor in SWITCHES.items():
         if hasattr(default, name):
-            fields[name] = f"blk.0.{tensor}.bias" in header.shapes
+            fields[name] = f"blk.0.{tensor}" in header.shapes
     for name, condition in architecture.requires.items():
         if condition in (name, f"not {name}") and isinstance(getattr(default, name, None), bool):
             fields[name] = condition == name
+    if hasattr(default, "n_group") and not keys.get("expert_group_count"):
+        fields |= {"n_group": 1, "topk_group": 1}
     if interval := keys.get("full_attention_interval"):
         fields["full_attention_interval"] = interval
     for role in ("bos", "eos"):
@@ -105,7 +133,7 @@ def rebuilt(header: Header, read: Read, model_type: str, architecture: Architect
         known = config_fields(kind(**json.loads(json.dumps(fields))))
         for name, condition in architecture.requires.items():
             left, _, right = str(condition).partition(" == ")
-            if left == name and name not in fields:
+            if left == name and name not in fields and not evaluate(condition, known):
                 fields[name] = evaluate(right, known)
         return kind(**fields)
     except (StrictDataclassError, ValueError) as error:
@@ -123,6 +151,10 @@ def _rope(
         rope["partial_rotary_factor"] = keys["rope.dimension_count"] / fields["head_dim"]
     if sections := keys.get("rope.dimension_sections"):
         rope["mrope_section"] = sections[:3]
+    if "attention.temperature_scale" in keys:
+        rope["llama_4_scaling_beta"] = keys["attention.temperature_scale"]
+    if multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
+        rope |= dict.fromkeys(("mscale", "mscale_all_dim"), round(10 * multiplier, 5))
     original = keys.get("rope.scaling.original_context_length")
     beside = {"original_max_position_embeddings": original} if original else {}
     if keys.get("rope.scaling.type") in ("linear", "yarn"):
