@@ -85,7 +85,7 @@ def disagreement(
 
 
 def assumed(header: Header, config: PreTrainedConfig, definition: Definition) -> list[str]:
-    """The keys that a rebuilt config fills with transformers' defaults, which are not llama.cpp's."""
+    """The keys for which a rebuilt config has transformers' defaults, and not llama.cpp's."""
     stated = header.keys
     return [
         key
