@@ -251,7 +251,3 @@ def end_scheme(
             f"No GGUF type fits the {end}'s {columns} columns. Set scheme.{end}=keep."
         )
     return scheme
-
-
-def resolve_schemes(*args: Any) -> dict[str, Scheme]:
-    return choose_schemes(*args)[0]

@@ -124,7 +124,11 @@ class Grid(ABC):
 def cheapest(candidates: Scales, cost: Cost) -> Scales:
     """The first of the candidates that cost least, for each group."""
     steps, lows, outer = candidates
-    best = cost(candidates).min(0, keepdim=True).indices
+    costs = cost(candidates)
+    # Several times as fast as `argmin`, which a CPU does not vectorize. There are fewer than 255.
+    numbers = torch.arange(len(costs), dtype=torch.uint8, device=costs.device)[:, None, None, None]
+    dearer = (costs > costs.amin(0)).view(torch.uint8).mul_(255)
+    best = dearer.bitwise_or_(numbers).amin(0, keepdim=True).long()
     return Scales(steps.gather(0, best)[0], lows.gather(0, best)[0], outer)
 
 

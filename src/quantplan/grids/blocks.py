@@ -22,9 +22,9 @@ HALF_MAX = 65504.0
 HEADROOM = 1.04  # lets the largest group of a super-block move up too, in the second pass
 
 
-def as_half(x: Tensor, least: float = LEAST_STEP) -> Tensor:
-    """The nearest finite float16 of at least that size, as float32."""
-    return x.abs().clamp_(least, HALF_MAX).half().float().copysign_(x)
+def as_half(x: Tensor) -> Tensor:
+    """The nearest float16 that is finite and not zero, as float32."""
+    return x.abs().clamp_(LEAST_STEP, HALF_MAX).half().float().copysign_(x)
 
 
 class BlockGrid(Grid):
