@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from quantplan.checkpoint.layout import CONFIG
 from quantplan.errors import QuantplanError
 
 
@@ -25,6 +26,11 @@ def save_live(model: Any, tokenizer: Any, folder: Path) -> None:
     twin = copy.copy(model)
     twin.config = copy.deepcopy(model.config)
     twin.save_pretrained(folder)
+    if not (folder / CONFIG).exists():
+        raise QuantplanError(
+            "transformers saves a model only on the first rank of a process group. "
+            "Call quantize on rank 0 alone."
+        )
     tokenizer.save_pretrained(folder)
 
 

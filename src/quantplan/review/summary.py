@@ -16,6 +16,9 @@ FALLBACKS = {
     "starved": "saw too few tokens for statistics of their own",
     "damping": "needed more damping than was set",
     "rounding": "could not be solved, and were plainly rounded",
+    "uncorrected": "were solved without the correction of earlier modules' errors",
+    "unweighted": "got no Fisher matrix, and were rounded against their Hessian alone",
+    "untrained": "kept their scales as solved, since their layer could not be trained",
     "unscaled": "have inputs that cannot be rescaled exactly, and were solved without that step",
 }
 
