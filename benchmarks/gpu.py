@@ -109,7 +109,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda", choices=("cuda", "cpu"))
     parser.add_argument("--toy", action="store_true", help="tiny sizes, to try the script itself")
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=["gptq", "drift"])
     options = parser.parse_args()
     ours = [METHODS[name]() for name in options.methods]
     windows = (4, 128) if options.toy else (128, 2048)

@@ -29,12 +29,16 @@ def workspace(folder: Path, layers: int, hidden: int, windows: int) -> Path:
     settings = ["model.source=model", "method=gptq", f"calibration.samples={windows}"]
     settings += ["calibration.source=calibration.txt", "evaluation.source=evaluation.txt"]
     measure(["quantplan", "init", "."], folder)
-    measure(["quantplan", "compose", *settings, "evaluation.samples=2"], folder)
+    measure(
+        ["quantplan", "compose", *settings, "evaluation.samples=2", "evaluation.max_kl=null"],
+        folder,
+    )
     return folder
 
 
 def stage_costs(folder: Path, stages: tuple[str, ...] = STAGES) -> dict[str, Cost]:
-    measure(["dvc", "repro", "tokenize", "tokenize_evaluation"], folder)
+    """Each stage alone, which it may run only after DVC has recorded those before it."""
+    measure(["dvc", "repro"], folder)
     return {stage: measure(["quantplan", "stage", stage], folder) for stage in stages}
 
 

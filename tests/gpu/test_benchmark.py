@@ -15,7 +15,7 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks" / "gpu.py"
 def test_both_shapes_run_with_every_method():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     table = subprocess.check_output(
-        [sys.executable, SCRIPT, "--toy", "--device", device], text=True
+        [sys.executable, SCRIPT, "--toy", "--device", device, "--methods", *METHODS], text=True
     )
     rows = [line.strip("| ").split(" | ") for line in table.splitlines()[2:]]
     shapes, methods = ("Llama-3-8B", "Qwen3-30B-A3B"), ("plain", *METHODS)

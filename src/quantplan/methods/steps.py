@@ -38,6 +38,6 @@ class Steps:
     def needs(self) -> Needs:
         """All that the engine must gather for these steps."""
         needs = self.solver.needs
-        for step in filter(None, (self.prepare, self.refine)):
-            needs |= step.needs
+        needs |= self.prepare.needs if self.prepare else Needs.NOTHING
+        needs |= self.refine.needs if self.refine else Needs.NOTHING
         return needs
