@@ -18,6 +18,8 @@ scheme:
   symmetric: true
   signed_scales: false
   rules: []
+  embedding: auto
+  head: auto
 format:
   name: compressed_tensors
   loader: null

@@ -17,10 +17,10 @@ from torch import Tensor
 from quantplan.grids.base import as_columns
 from quantplan.grids.codes import Codes
 from quantplan.grids.registry import make_grid
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES
 from quantplan.methods.registry import METHODS
 from quantplan.solvers.gptq import search_scales
-from quantplan.targets import Scheme
 
 LIBRARY = Path(__file__).resolve().parents[1] / ".engines/llama.cpp/lib/libggml-base.so"
 

@@ -10,6 +10,8 @@ scheme:
   symmetric: true
   signed_scales: false
   rules: []
+  embedding: auto
+  head: auto
 format:
   loader: null  # null: the format's own
   python: null  # the interpreter of the loader's environment; null: our own

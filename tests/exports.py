@@ -13,8 +13,9 @@ from quantplan.checkpoint.weights import Weights, open_weights
 from quantplan.formats import shards
 from quantplan.formats.export import export
 from quantplan.grids.codes import random_codes
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.store import write_codes
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 INT4 = Scheme(group_size=32, scale_dtype="float32")
 PREFIXES = (

@@ -11,11 +11,11 @@ from quantplan.audit.validate import validate
 from quantplan.checkpoint.weights import open_weights
 from quantplan.engine.quantize import quantize
 from quantplan.formats.export import export
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.store import CodeStore
 from quantplan.methods.registry import METHODS
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes.registry import limits
-from quantplan.targets import Scheme
 
 
 class Job:

@@ -4,8 +4,8 @@ import pytest
 
 from quantplan.audit.rules import Rule, SchemeRequest, choose_schemes, end_scheme
 from quantplan.errors import QuantplanError
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES
-from quantplan.targets import Scheme
 
 WIDTHS = {"wide": 512, "narrow": 576, "odd": 40}
 OTHERS = ("int", "fp8")

@@ -14,7 +14,7 @@ from quantizing import Job
 from tiny import tiny_checkpoint, tiny_tokens
 
 from quantplan.errors import QuantplanError
-from quantplan.launch import launch
+from quantplan.jobs.launch import launch
 from quantplan.methods.tuned import Tuned
 
 TORCHRUN = {"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "8", "TORCHELASTIC_RUN_ID": "theirs"}

@@ -17,12 +17,12 @@ from quantplan.checkpoint.weights import open_weights
 from quantplan.errors import QuantplanError
 from quantplan.formats.read import open_quantized
 from quantplan.formats.registry import FORMATS
+from quantplan.grids.scheme import Scheme
 from quantplan.model.loader import load_whole
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes.registry import RUNTIMES, limits, runtimes_of, versions
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.runtimes.reload import reload
-from quantplan.targets import Scheme
 
 GRIDS = [
     (name, grid)

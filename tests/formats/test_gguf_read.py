@@ -15,10 +15,10 @@ from quantplan.errors import QuantplanError
 from quantplan.evaluation.metrics import evaluate, sizes
 from quantplan.evaluation.reference import write_reference
 from quantplan.formats.read import open_quantized
+from quantplan.grids.scheme import Scheme
 from quantplan.model.loader import StreamedModel, load_whole
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes.llama_cpp_programs import log_probs, program
-from quantplan.targets import Scheme
 
 TOKENS = tiny_tokens(1, 24)
 

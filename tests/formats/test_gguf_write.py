@@ -183,7 +183,7 @@ def test_the_file_says_how_it_was_made_but_not_where(tmp_path):
     assert files[0].read_bytes() == files[1].read_bytes()
     assert {path.name for path in files[0].parent.iterdir()} == {"model.gguf", "LICENSE.txt"}
     keys = keys_of(files[0])
-    assert json.loads(keys["quantplan.provenance"]) == {"é": [1]}
+    assert json.loads(keys["quantplan.jobs.provenance"]) == {"é": [1]}
     assert keys["general.file_type"] == 8
     assert len(keys["tokenizer.ggml.tokens"]) == 256
 

@@ -11,7 +11,7 @@ from quantplan.errors import QuantplanError
 from quantplan.formats import awq, compressed_tensors, gptq
 from quantplan.formats.read import open_quantized, recorded_method
 from quantplan.grids.codes import Codes
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 

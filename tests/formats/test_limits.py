@@ -3,10 +3,11 @@ from fnmatch import fnmatchcase
 
 import pytest
 
+from quantplan.audit.limits import GridLimits, Limits, family
 from quantplan.errors import QuantplanError
-from quantplan.runtimes.limits import GridLimits, Limits, family
+from quantplan.grids.scheme import Scheme
 from quantplan.runtimes.registry import limits
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 
 def target(path="mlp.down_proj", kind="linear", fused=None, rows=128, columns=384, **scheme):

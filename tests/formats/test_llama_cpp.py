@@ -12,6 +12,7 @@ from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.errors import QuantplanError, TransientError
 from quantplan.formats.gguf import transforms, vocabulary
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes import llama_cpp
@@ -20,7 +21,6 @@ from quantplan.runtimes.base import LoadFailure
 from quantplan.runtimes.registry import limits, versions
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.runtimes.reload import reload
-from quantplan.targets import Scheme
 
 PREFIXES = ["model.layers"]
 

@@ -23,11 +23,11 @@ from quantplan.errors import QuantplanError
 from quantplan.evaluation.metrics import not_simulated
 from quantplan.formats.read import open_quantized
 from quantplan.grids.codes import Codes
+from quantplan.grids.scheme import Scheme
 from quantplan.model.loader import load_whole
 from quantplan.runtimes import transformers as stock
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.runtimes.reload import reload
-from quantplan.targets import Scheme
 
 FP8 = {"grid": "fp8", "bits": 8, "group_size": -1}
 NVFP4 = {"grid": "nvfp4", "group_size": 16}

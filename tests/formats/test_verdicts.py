@@ -18,7 +18,8 @@ from tiny import save, tiny_checkpoint, tiny_model
 
 from quantplan.artifacts import read_json
 from quantplan.errors import QuantplanError, TransientError
-from quantplan.job import Job as Stages
+from quantplan.jobs.job import Job as Stages
+from quantplan.jobs.stamps import make_stamp
 from quantplan.runtimes import environment, transformers_worker
 from quantplan.runtimes import transformers as stock
 from quantplan.runtimes.base import LoadFailure
@@ -26,7 +27,6 @@ from quantplan.runtimes.registry import versions
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.runtimes.reload import reload
 from quantplan.settings import parse_settings
-from quantplan.stamps import make_stamp
 
 
 @pytest.fixture(scope="module")

@@ -14,6 +14,7 @@ from quantplan.errors import QuantplanError
 from quantplan.grids.base import as_columns
 from quantplan.grids.codes import Codes, random_codes
 from quantplan.grids.registry import FAMILIES, make_grid
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import SPECS
 from quantplan.grids.store import CodeStore, write_codes
 from quantplan.project import project_root
@@ -22,7 +23,6 @@ from quantplan.solvers.hessian import factor
 from quantplan.solvers.statistics import Statistics
 from quantplan.solvers.trials import round_by_trial
 from quantplan.solvers.two_sided import round_rows
-from quantplan.targets import Scheme
 
 ROWS, COLUMNS = 16, 512
 SCHEMES = {name: Scheme.of(name, group_size=32) for name in SPECS}

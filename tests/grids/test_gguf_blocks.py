@@ -7,8 +7,8 @@ import torch
 from methods.problems import inputs, solve, solver, weights
 
 from quantplan.formats.gguf.pack import pack, unpack
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES
-from quantplan.targets import Scheme
 
 every_type = pytest.mark.parametrize("name", GGUF_TYPES)
 

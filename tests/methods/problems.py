@@ -2,9 +2,9 @@
 
 import torch
 
+from quantplan.grids.scheme import Scheme
 from quantplan.methods.registry import METHODS
 from quantplan.solvers.statistics import ResidualError
-from quantplan.targets import Scheme
 
 SCHEMES = {
     "int4": Scheme(group_size=32),

@@ -10,9 +10,9 @@ import torch
 from methods.problems import SCHEMES, inputs, output_error, randn, solve, solver, weights
 
 from quantplan.grids.minifloat import Fp8Grid
+from quantplan.grids.scheme import Scheme
 from quantplan.solvers import gptq
 from quantplan.solvers.kernels import choose, cpu, reference
-from quantplan.targets import Scheme
 
 CPU = torch.device("cpu")
 # One for each kind of level that GGUF adds, with and without super-blocks.

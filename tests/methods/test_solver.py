@@ -2,9 +2,9 @@ import pytest
 import torch
 from methods.problems import SCHEMES, gap_alone, inputs, output_error, randn, solve, solver, weights
 
+from quantplan.grids.scheme import Scheme
 from quantplan.methods.registry import METHODS
 from quantplan.solvers.base import NonFinite
-from quantplan.targets import Scheme
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES.values(), ids=SCHEMES)
 every_method = pytest.mark.parametrize("name", METHODS)

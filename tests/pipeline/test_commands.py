@@ -18,12 +18,12 @@ from mock_hub import hub  # noqa: F401
 from tiny import tiny_checkpoint
 from workspaces import REPOSITORY, hashes
 
-from quantplan.devices import Gpu
-from quantplan.hashes import hash_value
-from quantplan.pipeline import jobs
+from quantplan.jobs.devices import Gpu
+from quantplan.jobs.hashes import hash_value
+from quantplan.pipeline import job_folder as jobs
 from quantplan.pipeline.cli import build_parser, main
 from quantplan.pipeline.init import init_workspace
-from quantplan.pipeline.jobs import one_gpu
+from quantplan.pipeline.job_folder import one_gpu
 from quantplan.settings import parse_settings
 
 

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 from workspaces import hashes, interrupted
 
-from quantplan import runner
 from quantplan.errors import QuantplanError
+from quantplan.jobs import runner
 from quantplan.pipeline.params import workspace_job
 from quantplan.stages import tokenize
 

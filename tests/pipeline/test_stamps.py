@@ -10,11 +10,11 @@ import pytest
 from workspaces import MODEL_ONLY, REPOSITORY
 
 from quantplan import paths
-from quantplan.graph import declarations, stages
-from quantplan.job import Job, Undeclared
-from quantplan.reach import code_stamp
+from quantplan.jobs.graph import declarations, stages
+from quantplan.jobs.job import Job, Undeclared
+from quantplan.jobs.reach import code_stamp
+from quantplan.jobs.stamps import make_stamp
 from quantplan.settings import Settings
-from quantplan.stamps import make_stamp
 
 PACKAGE = REPOSITORY / "src/quantplan"
 STAMPED = [name for name, stage in stages().items() if stage.cached and name != "pin"]

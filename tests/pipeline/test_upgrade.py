@@ -85,7 +85,7 @@ def test_init_brings_it_up_to_date_and_keeps_what_its_user_wrote(old, environmen
     assert compose_settings(old, ["format.python=python3"]).method.damping == 0.02
 
     result = workspace.repro()
-    assert "size" in result.stages and "pin" not in result.stages
+    assert "Stage 'size' didn't change" in result.output and "pin" not in result.stages
     assert set(workspace.bits().values()) == {3} and len(workspace.bits()) == 6
     assert workspace.checkpoint()["tokenizer.json"] == checkpoint["tokenizer.json"]
     assert not shard.read_bytes().endswith(bytes(64))

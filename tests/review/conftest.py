@@ -5,11 +5,11 @@ import shutil
 import pytest
 from tiny import tiny_checkpoint
 
-from quantplan.graph import stages
+from quantplan.jobs.graph import stages
+from quantplan.jobs.runner import run_stage
 from quantplan.pipeline.compose import compose_settings
 from quantplan.pipeline.params import workspace_job, write_yaml
 from quantplan.project import project_root
-from quantplan.runner import run_stage
 
 STAGES = list(stages())
 AWKWARD = "a;b $(id) |`c` <script>alert(1)<x> [bold]$x$ :smile:.txt"

@@ -16,9 +16,9 @@ from quantplan.artifacts import read_json
 from quantplan.data.memory import write_rows
 from quantplan.delivery import deliver, room_in
 from quantplan.errors import QuantplanError
-from quantplan.graph import stages
-from quantplan.job import Job
-from quantplan.runner import run_stage
+from quantplan.jobs.graph import stages
+from quantplan.jobs.job import Job
+from quantplan.jobs.runner import run_stage
 from quantplan.settings import ROLES, Settings, parse_settings
 from quantplan.workspace import own_definitions
 

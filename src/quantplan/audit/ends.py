@@ -4,12 +4,13 @@ from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Literal
 
+from quantplan.audit.limits import Limits
 from quantplan.audit.rows import Row
 from quantplan.audit.rules import SchemeRequest, end_scheme
 from quantplan.errors import QuantplanError
+from quantplan.grids.scheme import Scheme
 from quantplan.plan.definition import Definition
-from quantplan.runtimes.limits import Limits
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 End = Literal["embedding", "head"]
 

@@ -16,6 +16,7 @@ DEGREES = (2, 4, 8, 16)
 FLOAT_BYTES = dict(FLOATS.values())
 LOW_SHARE = 0.5
 LIBRARY_BYTES = 700 * 10**6  # torch, transformers and the kernels, once they are loaded
+WHOLE_RELOAD = 500_000_000  # parameters; a larger model is cut to one layer of each layout
 EXPERT_SOLVE_BYTES = 2**32  # for a chunk of experts on a GPU; a CPU takes a sixteenth of that
 
 
@@ -45,6 +46,19 @@ def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes:
     outside = sum(cell["bytes"] for cell in coverage["regions"].get("outside", {}).values())
     layer = (2 * float_bytes + 1) * max(layers.values())  # the original, the decoded, the codes
     return LIBRARY_BYTES + outside + layer + solver
+
+
+def _reload_memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes: int) -> int:
+    """transformers holds floats: all of a small model, and of a large one a layer with its experts.
+
+    It runs in a second process, with libraries of its own.
+    """
+    layers: Counter[int | None] = Counter()
+    for target in targets:
+        layers[target.layer] += target.rows * target.columns
+    held = layers.total() if layers.total() <= WHOLE_RELOAD else max(layers.values())
+    outside = sum(cell["bytes"] for cell in coverage["regions"].get("outside", {}).values())
+    return 2 * LIBRARY_BYTES + outside + held * (float_bytes + 1)
 
 
 def _activations(targets: Sequence[Target], float_bytes: int) -> int:
@@ -102,6 +116,7 @@ def dry_run(
         "output_bytes": output,
         "bits_per_weight": round(8 * packed / weights, 4),
         "memory_bytes": _memory(coverage, targets, FLOAT_BYTES[dtype]),
+        "reload_bytes": _reload_memory(coverage, targets, FLOAT_BYTES[dtype]),
         "activation_bytes_per_token": _activations(targets, FLOAT_BYTES[dtype]),
         # DVC's cache holds a second copy of each, unless the file system can share their blocks.
         "disk_bytes": coverage["bytes"] + 2 * (codes + output),
@@ -141,6 +156,7 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
         f"Bits per weight  {estimate['bits_per_weight']:.2f} in those matrices, with their scales",
         f"Memory           about {size(least + waiting)} for gptq and {size(least + 2 * waiting)} "
         f"for drift at 64 x 512 tokens; {size(least)} if activations spill",
+        f"Memory to reload about {size(estimate['reload_bytes'])} in transformers",
         f"Disk             about {size(estimate['disk_bytes'])} for the source, and for codes and "
         "output twice, with DVC's copies",
         f"Tensor parallel  {degrees}",

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from quantplan.audit.coverage import collapsed
 from quantplan.audit.declarations import Declarations
 from quantplan.audit.holding import Holding
+from quantplan.audit.limits import Limits
 from quantplan.audit.rows import Row, read_rows
 from quantplan.audit.rules import SchemeRequest
 from quantplan.audit.validate import validate
@@ -17,7 +18,6 @@ from quantplan.plan.definition import Config, Definition
 from quantplan.plan.grammar import EXPERT
 from quantplan.plan.module_plan import ModuleSpec
 from quantplan.plan.render import labels
-from quantplan.runtimes.limits import Limits
 from quantplan.targets import Target
 
 Facts = Iterator[tuple[str, str]]

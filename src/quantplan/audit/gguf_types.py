@@ -1,8 +1,8 @@
 """Which GGUF type a matrix gets, when the settings name none or one that its width does not fit."""
 
 from quantplan.errors import QuantplanError
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES, SPECS
-from quantplan.targets import Scheme
 
 PREFERRED = ("q2_k", "q3_k", "q4_k", "iq4_nl", "q5_k", "q6_k", "q8_0")
 """Of the types with as many bits to a code, the most faithful for their size first."""

@@ -13,9 +13,9 @@ from pydantic.dataclasses import dataclass
 
 from quantplan.audit import gguf_types
 from quantplan.errors import QuantplanError, some
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES, SPECS, Spec, spec_of
 from quantplan.names import collapse, distinct, nearest
-from quantplan.targets import Scheme
 
 AUTO_GROUPS = (128, 64, 32)
 DEFAULT_BITS = 4

@@ -12,13 +12,14 @@ from quantplan.audit.declarations import Declarations, check_declarations
 from quantplan.audit.ends import added_weights, end_targets, skipped_ends
 from quantplan.audit.estimate import dry_run
 from quantplan.audit.holding import Holding
+from quantplan.audit.limits import Limits
 from quantplan.audit.rows import Row, read_rows, require_whole_keys
 from quantplan.audit.rules import SchemeRequest, choose_schemes, match_rules
 from quantplan.errors import QuantplanError, some
+from quantplan.grids.scheme import Scheme
 from quantplan.plan.definition import Config, Definition
 from quantplan.plan.module_plan import ModuleSpec
-from quantplan.runtimes.limits import Limits
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 # The siblings that a server merges into one matrix: by role, or else by `.name`. They share any
 # matrix-wide scale whatever the loader, and one scheme where the loader fuses them.

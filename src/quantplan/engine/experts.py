@@ -9,13 +9,14 @@ from torch import Tensor
 from quantplan.audit.residuals import Residual
 from quantplan.engine.dispatch import Dispatcher
 from quantplan.engine.residual import ResidualStream
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.store import CodeStore
 from quantplan.model.experts import expert_matrices, fused_parameters
 from quantplan.solvers.statistics import ResidualError, Statistics
 from quantplan.stream.passes import Pass
 from quantplan.stream.routed import Routed, chunks, one
 from quantplan.stream.walk import Walk
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 Inputs = Callable[[int], tuple[Tensor, Tensor | None, ResidualError | None]]
 """For an expert: its inputs [T_e, K], the original model's, and its share of the stream's error."""

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from quantplan.grids.codes import Codes
+from quantplan.grids.scheme import Scheme
 from quantplan.solvers.base import Solution, Solver
 from quantplan.solvers.statistics import Statistics
-from quantplan.targets import Scheme
 
 T = TypeVar("T")
 

@@ -11,10 +11,11 @@ from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
 from quantplan.formats.ledger import Item
 from quantplan.grids.codes import Codes
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.store import CodeStore
 from quantplan.plan.definition import Definition
 from quantplan.progress import track
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 T = TypeVar("T")
 

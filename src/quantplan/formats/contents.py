@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 from quantplan.audit.rows import Row
 from quantplan.checkpoint.weights import Weights
-from quantplan.targets import Scheme, Target
+from quantplan.grids.scheme import Scheme
+from quantplan.targets import Target
 
 
 @dataclass(frozen=True)

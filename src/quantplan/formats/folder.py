@@ -22,8 +22,8 @@ from quantplan.formats.contents import Contents
 from quantplan.formats.ledger import Item
 from quantplan.formats.variants import DEQUANTIZE
 from quantplan.grids.codes import Codes
+from quantplan.grids.scheme import Scheme
 from quantplan.plan.definition import Definition
-from quantplan.targets import Scheme
 
 # Where AutoGPTQ and AutoAWQ kept their settings before config.json had a place for them.
 OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}

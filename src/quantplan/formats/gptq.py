@@ -18,7 +18,7 @@ from quantplan.formats.packing import (
     zero_points,
 )
 from quantplan.grids.codes import Codes
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 QUANT_METHOD = "gptq"
 CONFIG_COPIES: tuple[str, ...] = ("quantize_config.json",)

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from quantplan.checkpoint.weights import Entry, Weights
 from quantplan.errors import QuantplanError
 from quantplan.grids.codes import Codes
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 
 def words(length: int, bits: int) -> int:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from quantplan.grids.levels import Spacing, nearest
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 LEAST_STEP = 2.0**-24  # the least positive float16
 

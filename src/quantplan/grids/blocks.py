@@ -16,7 +16,7 @@ from torch import Tensor
 
 from quantplan.grids.base import LEAST_STEP, Cost, Grid, Parts, Scales, as_rows, cheapest, grouped
 from quantplan.grids.levels import IQ4, Spacing, places
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 HALF_MAX = 65504.0
 HEADROOM = 1.04  # lets the largest group of a super-block move up too, in the second pass

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from quantplan.grids.base import Grid, Parts, Scales
 from quantplan.grids.registry import family_of, make_grid
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 RANDOM_LIMIT = 0.125  # no random weight is larger
 

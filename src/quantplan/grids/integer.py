@@ -8,7 +8,7 @@ from torch import Tensor
 
 from quantplan.grids.base import LEAST_STEP, Grid, Parts, Scales, as_rows, grouped
 from quantplan.grids.levels import Spacing
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 
 class IntGrid(Grid):

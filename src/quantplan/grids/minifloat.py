@@ -12,7 +12,7 @@ from torch import Tensor
 from quantplan.grids.base import LEAST_STEP, Grid, Parts, Scales, as_rows, grouped
 from quantplan.grids.e2m1 import E2M1
 from quantplan.grids.levels import Spacing
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 E4M3_MAX, E2M1_MAX = 448.0, max(E2M1)
 

@@ -6,7 +6,7 @@ from quantplan.grids.base import Grid
 from quantplan.grids.blocks import AffineGrid, SignedGrid, TableGrid
 from quantplan.grids.integer import IntGrid
 from quantplan.grids.minifloat import Fp8Grid, Mxfp4Grid, Nvfp4Grid
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 FAMILIES: dict[str, type[Grid]] = {
     "integer": IntGrid,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantplan.artifacts import format_version, migrated
 from quantplan.grids.codes import Codes
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 
 def write_codes(path: Path, codes: dict[str, Codes], floats: dict[str, Tensor]) -> None:

@@ -22,7 +22,7 @@ from omegaconf import DictConfig, OmegaConf
 from quantplan import paths
 from quantplan.errors import QuantplanError
 from quantplan.pipeline.compose import WITHOUT_SETUP, Setup, hydra_session
-from quantplan.pipeline.jobs import run_job
+from quantplan.pipeline.job_folder import run_job
 from quantplan.pipeline.upgrade import require_current
 from quantplan.review.sweep import Point, write_sweep
 

@@ -12,7 +12,7 @@ from dvc_data.hashfile.gc import gc
 
 from quantplan import paths
 from quantplan.errors import QuantplanError, some
-from quantplan.hashes import hash_value
+from quantplan.jobs.hashes import hash_value
 
 JOB_LINKS = Path(".dvc/tmp/jobs")
 JOB_FOLDERS = ("outputs", "multirun")

@@ -125,7 +125,7 @@ def clean(elsewhere: list[Path], dry_run: bool) -> None:
 
 def stage(name: str) -> None:
     """Run one stage. This is what dvc.yaml calls."""
-    from quantplan.graph import stages
+    from quantplan.jobs.graph import stages
 
     if name not in stages():
         raise QuantplanError(f"There is no stage {name!r}; choose from {', '.join(stages())}.")

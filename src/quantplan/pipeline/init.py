@@ -7,7 +7,7 @@ from pathlib import Path
 
 from quantplan import paths
 from quantplan.errors import QuantplanError, some
-from quantplan.graph import stages
+from quantplan.jobs.graph import stages
 from quantplan.pipeline import upgrade
 from quantplan.pipeline.setup_files import compose_workspace
 from quantplan.project import project_root

@@ -9,11 +9,11 @@ from quantplan.audit.owners import find_owners
 from quantplan.checkpoint.weights import Weights, open_weights, require_decodable
 from quantplan.data.request import Request
 from quantplan.data.tokens import make_tokens
-from quantplan.devices import choose_device
 from quantplan.errors import QuantplanError
 from quantplan.evaluation.metrics import evaluate
 from quantplan.evaluation.reference import write_reference
 from quantplan.formats.read import open_quantized
+from quantplan.jobs.devices import choose_device
 from quantplan.pipeline.compose import current_settings
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes.registry import limits

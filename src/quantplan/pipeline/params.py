@@ -8,7 +8,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from quantplan import paths
 from quantplan.errors import QuantplanError
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.settings import SOURCES, Settings, parse_settings
 
 ANEW = f"Run `quantplan compose --reset` to write {paths.PARAMS} anew."

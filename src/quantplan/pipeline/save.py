@@ -10,14 +10,14 @@ from dvc_data.hashfile.tree import Tree
 from quantplan import paths
 from quantplan.delivery import clear, deliver, room_in
 from quantplan.errors import QuantplanError, some
-from quantplan.job import Job
+from quantplan.jobs.job import Job
+from quantplan.jobs.stamps import make_stamp
 from quantplan.pipeline.cache import locked
 from quantplan.pipeline.params import workspace_job
 from quantplan.review.gate import require_within_limit
 from quantplan.review.lock import staleness
 from quantplan.review.run import Run
 from quantplan.settings import SOURCES
-from quantplan.stamps import make_stamp
 
 UNDER_WAY = Path(".dvc/tmp/saving")  # a link to the copy that is being made
 

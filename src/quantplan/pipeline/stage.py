@@ -8,15 +8,15 @@ from pathlib import Path
 
 from quantplan import paths
 from quantplan.errors import QuantplanError, some
-from quantplan.graph import stages, upstream
-from quantplan.hashes import files_in
+from quantplan.jobs.graph import stages, upstream
+from quantplan.jobs.hashes import files_in
+from quantplan.jobs.runner import outdated, run_stage
+from quantplan.jobs.scratch import drop_journal
 from quantplan.pipeline.conf_edits import ignored_edits
 from quantplan.pipeline.params import workspace_job
 from quantplan.pipeline.upgrade import require_current
 from quantplan.review.lock import out_of_step
 from quantplan.review.run import Run
-from quantplan.runner import outdated, run_stage
-from quantplan.scratch import drop_journal
 
 
 def run_in_workspace(name: str) -> None:

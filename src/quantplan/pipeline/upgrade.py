@@ -10,7 +10,7 @@ from ruamel.yaml import YAML
 
 from quantplan import paths
 from quantplan.errors import QuantplanError
-from quantplan.graph import declarations
+from quantplan.jobs.graph import declarations
 from quantplan.pipeline.params import write_yaml
 from quantplan.project import project_root
 

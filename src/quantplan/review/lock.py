@@ -39,12 +39,14 @@ def out_of_step(run: Run) -> list[str]:
             return None if folder == paths.REPORTS else made[path]
         return hashlib.md5(content).hexdigest()
 
-    return [
-        name
-        for name, stage in stages.items()
-        for files in [(*stage.get("deps", ()), *stage.get("outs", ()))]
-        if any(file["path"] in made and held(file["path"]) != file.get("md5") for file in files)
-    ]
+    def differs(stage: dict[str, Any]) -> bool:
+        reports = (
+            out for out in stage.get("outs", ()) if Path(out["path"]).parent == paths.REPORTS
+        )
+        files = (file for file in (*stage.get("deps", ()), *reports) if file["path"] in made)
+        return any(held(file["path"]) != file.get("md5") for file in files)
+
+    return [name for name, stage in stages.items() if differs(stage)]
 
 
 def _changed_settings(run: Run) -> list[str]:

@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.names import size
 from quantplan.review import card, plots, summary
 from quantplan.review.gate import over_limit

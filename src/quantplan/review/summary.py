@@ -9,7 +9,7 @@ from rich.table import Table
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table
 from quantplan.audit.estimate import cautions as audit_cautions
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.names import size
 
 FALLBACKS = {

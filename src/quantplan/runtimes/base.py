@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from quantplan.runtimes.limits import Limits
+from quantplan.audit.limits import Limits
 
 if TYPE_CHECKING:
     import numpy as np

@@ -9,14 +9,14 @@ import numpy as np
 import pyarrow as pa
 
 from quantplan.audit.holding import Holding
+from quantplan.audit.limits import KINDS, GridLimits, Limits
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.errors import QuantplanError
+from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES
 from quantplan.plan.definition import Definition
 from quantplan.runtimes import llama_cpp_programs as programs
 from quantplan.runtimes.base import LoadFailure, Observation, Runtime, Trial
-from quantplan.runtimes.limits import KINDS, GridLimits, Limits
-from quantplan.targets import Scheme
 
 
 class GgufLimits(Limits):

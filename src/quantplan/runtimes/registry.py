@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from quantplan.audit.limits import Limits
 from quantplan.errors import QuantplanError
 from quantplan.runtimes.base import Runtime
-from quantplan.runtimes.limits import Limits
 from quantplan.runtimes.llama_cpp import LlamaCpp
 from quantplan.runtimes.transformers import Transformers
 from quantplan.runtimes.vllm import Vllm

@@ -18,6 +18,7 @@ import pyarrow as pa
 import torch
 import transformers
 
+from quantplan.audit.limits import family, skip_rule
 from quantplan.audit.owners import map_owners
 from quantplan.audit.rows import read_rows
 from quantplan.checkpoint.weights import Weights, open_weights
@@ -33,7 +34,6 @@ from quantplan.model.twin import random_model, twin_config
 from quantplan.plan.definition import Definition
 from quantplan.runtimes.compare import Comparison, Finding, read_alone
 from quantplan.runtimes.environment import workers_kept
-from quantplan.runtimes.limits import family, skip_rule
 from quantplan.runtimes.registry import runtime_for, runtimes_of, to_try
 from quantplan.runtimes.report import report
 from quantplan.targets import Target

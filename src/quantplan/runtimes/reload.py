@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from quantplan.audit.estimate import WHOLE_RELOAD
 from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError
 from quantplan.formats.registry import format_of
@@ -13,8 +14,6 @@ from quantplan.plan.definition import Definition
 from quantplan.runtimes.compare import Comparison, read_alone
 from quantplan.runtimes.registry import runtime_for, runtimes_of, to_try
 from quantplan.runtimes.report import report
-
-LARGE = 500_000_000  # parameters
 
 
 def reload(
@@ -26,7 +25,7 @@ def reload(
     python: str | None = None,
     source: Weights | None = None,
     definition: Definition | None = None,
-    large: int = LARGE,
+    large: int = WHOLE_RELOAD,
 ) -> dict[str, Any]:
     """Try an export in the named loader, which must pass if it can run. Another may stand in."""
     if (format := format_of(folder)) is None:

@@ -7,11 +7,11 @@ What it does with compressed-tensors depends on the architecture, so that is not
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from quantplan.audit.limits import KERNEL_GROUPS, GridLimits, Limits
 from quantplan.errors import TransientError, some
 from quantplan.formats.variants import DEQUANTIZE, RUNTIME_NAMES
 from quantplan.runtimes.base import LoadFailure, Observation, Runtime, Trial
 from quantplan.runtimes.environment import ask, package_versions
-from quantplan.runtimes.limits import KERNEL_GROUPS, GridLimits, Limits
 
 PACKAGES = {
     "compressed_tensors": ("compressed-tensors",),

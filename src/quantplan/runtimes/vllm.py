@@ -1,8 +1,8 @@
 """vLLM's rules, as read from its source. quantplan does not start it."""
 
+from quantplan.audit.limits import KERNEL_GROUPS, GridLimits, Limits
 from quantplan.runtimes.base import Observation, Runtime, Trial
 from quantplan.runtimes.environment import package_versions
-from quantplan.runtimes.limits import KERNEL_GROUPS, GridLimits, Limits
 
 MARLIN = ((4, True), (4, False), (8, True))  # its other kernels for experts need groups
 LIMITS = {

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from quantplan.errors import QuantplanError
 from quantplan.grids.codes import Codes
+from quantplan.grids.scheme import Scheme
 from quantplan.solvers.statistics import Statistics
-from quantplan.targets import Scheme
 
 
 class Needs(Flag):

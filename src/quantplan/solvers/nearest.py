@@ -7,12 +7,12 @@ from torch import Tensor
 from quantplan.grids.base import as_columns
 from quantplan.grids.codes import Codes
 from quantplan.grids.registry import make_grid
+from quantplan.grids.scheme import Scheme
 from quantplan.solvers.base import Needs, Solution, Solver, require_finite
 from quantplan.solvers.gptq import search_scales
 from quantplan.solvers.hessian import estimate
 from quantplan.solvers.products import output_energy
 from quantplan.solvers.statistics import Statistics
-from quantplan.targets import Scheme
 
 
 @dataclass(frozen=True)

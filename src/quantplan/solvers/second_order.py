@@ -11,6 +11,7 @@ from torch import Tensor
 from quantplan.grids.base import Grid, Rounded, as_columns
 from quantplan.grids.codes import Codes
 from quantplan.grids.registry import make_grid
+from quantplan.grids.scheme import Scheme
 from quantplan.solvers.base import Needs, Solution, Solver, require_finite
 from quantplan.solvers.drift import Correction
 from quantplan.solvers.gptq import round_columns
@@ -19,7 +20,6 @@ from quantplan.solvers.products import output_energy
 from quantplan.solvers.statistics import Statistics
 from quantplan.solvers.trials import WIDEST_GROUP, round_by_trial
 from quantplan.solvers.two_sided import round_rows
-from quantplan.targets import Scheme
 
 
 class Rounding(Protocol):

@@ -9,7 +9,7 @@ from quantplan.data.overlap import overlap
 from quantplan.data.stored import read_tokens
 from quantplan.evaluation.metrics import evaluate
 from quantplan.formats.read import open_quantized
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.stages.plan import definition_of
 
 

@@ -3,8 +3,8 @@
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table, write_table
 from quantplan.formats.export import export
-from quantplan.job import Job
-from quantplan.provenance import provenance
+from quantplan.jobs.job import Job
+from quantplan.jobs.provenance import provenance
 from quantplan.review.card import write_card
 from quantplan.stages.plan import definition_of
 from quantplan.targets import targets_from

@@ -3,7 +3,7 @@
 from quantplan import paths
 from quantplan.artifacts import write_table
 from quantplan.checkpoint.manifest import read_manifest
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 
 
 def run(job: Job) -> None:

@@ -3,7 +3,7 @@
 from quantplan import paths
 from quantplan.artifacts import write_table
 from quantplan.audit.owners import find_owners
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.stages.plan import definition_of
 
 

@@ -5,7 +5,7 @@ import sys
 from quantplan import paths
 from quantplan.artifacts import write_json
 from quantplan.checkpoint.pin import omissions, pin
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 
 
 def run(job: Job) -> None:

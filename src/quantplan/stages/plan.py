@@ -5,8 +5,8 @@ from dataclasses import replace
 from quantplan import paths
 from quantplan.artifacts import read_json, write_json
 from quantplan.errors import QuantplanError
-from quantplan.hashes import hash_value
-from quantplan.job import Job
+from quantplan.jobs.hashes import hash_value
+from quantplan.jobs.job import Job
 from quantplan.plan.definition import Definition, EffectivePlan
 from quantplan.plan.registry import load_definitions
 

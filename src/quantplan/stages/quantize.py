@@ -8,13 +8,13 @@ from quantplan import paths
 from quantplan.artifacts import read_json, read_table, write_table
 from quantplan.audit.shared_inputs import verified_groups
 from quantplan.data.stored import read_tokens
-from quantplan.devices import gpus
 from quantplan.engine.quantize import quantize
 from quantplan.engine.ranks import ALONE, Ranks, joined_ranks
 from quantplan.errors import QuantplanError
-from quantplan.job import Job
-from quantplan.launch import launch
-from quantplan.scratch import journal_folder
+from quantplan.jobs.devices import gpus
+from quantplan.jobs.job import Job
+from quantplan.jobs.launch import launch
+from quantplan.jobs.scratch import journal_folder
 from quantplan.stages.plan import plan_of
 from quantplan.targets import targets_from
 

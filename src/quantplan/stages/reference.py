@@ -3,7 +3,7 @@
 from quantplan import paths
 from quantplan.data.stored import read_tokens
 from quantplan.evaluation.reference import write_reference
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 
 
 def run(job: Job) -> None:

@@ -2,7 +2,7 @@
 
 from quantplan import paths
 from quantplan.artifacts import read_table, write_json
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.runtimes.registry import limits
 from quantplan.runtimes.rehearse import rehearse
 from quantplan.stages.plan import definition_of, plan_of

@@ -2,7 +2,7 @@
 
 from quantplan import paths
 from quantplan.artifacts import read_json, write_json
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.runtimes.reload import reload
 from quantplan.stages.plan import definition_of
 

@@ -1,7 +1,7 @@
 """The views for people: the plan as text, and one page on the whole run."""
 
 from quantplan import paths
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.plan.describe import describe_plan
 from quantplan.review.report import write_report
 from quantplan.stages.plan import definition_of, tree_method

@@ -3,7 +3,7 @@
 from quantplan import paths
 from quantplan.artifacts import write_json
 from quantplan.audit.shared_inputs import prove_shared_inputs
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.model.shell import load_config
 from quantplan.stages.plan import definition_of, tree_method
 

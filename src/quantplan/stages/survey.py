@@ -1,9 +1,9 @@
 """Refuse what is plainly wrong, and stamp everything that the other stages will read."""
 
 from quantplan.artifacts import write_json
-from quantplan.graph import stages
-from quantplan.job import Job
-from quantplan.stamps import make_stamp
+from quantplan.jobs.graph import stages
+from quantplan.jobs.job import Job
+from quantplan.jobs.stamps import make_stamp
 
 
 def run(job: Job) -> None:

@@ -4,7 +4,7 @@ from quantplan import paths
 from quantplan.artifacts import read_table
 from quantplan.data.request import Request, default_samples
 from quantplan.data.tokens import write_tokens
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 
 
 def run(job: Job) -> None:

@@ -3,7 +3,7 @@
 from quantplan import paths
 from quantplan.data.request import Request
 from quantplan.data.tokens import write_tokens
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 
 
 def run(job: Job) -> None:

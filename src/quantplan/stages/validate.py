@@ -4,7 +4,7 @@ from quantplan import paths
 from quantplan.artifacts import read_table, write_json, write_table
 from quantplan.audit.estimate import describe_dry_run
 from quantplan.audit.validate import validate
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.runtimes.registry import limits
 from quantplan.stages.plan import definition_of, tree_method
 from quantplan.targets import targets_table

@@ -2,7 +2,7 @@
 
 from quantplan import paths
 from quantplan.artifacts import read_json
-from quantplan.job import Job
+from quantplan.jobs.job import Job
 from quantplan.review.gate import require_within_limit
 from quantplan.review.summary import print_summary
 

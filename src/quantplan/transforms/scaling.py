@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from quantplan.grids.base import as_columns
+from quantplan.grids.scheme import Scheme
 from quantplan.solvers.base import NonFinite, require_finite
 from quantplan.solvers.products import output_energy
 from quantplan.solvers.statistics import Statistics
 from quantplan.stream.layer import Layer
-from quantplan.targets import Scheme
 from quantplan.transforms.folds import Fold, find_folds
 
 LEAST_TOKENS, TOKENS_PER_COLUMN = 16384, 4

@@ -15,8 +15,8 @@ from quantplan.formats.gguf.layout import transforms_of
 from quantplan.formats.gguf.metadata import architecture_of, ignored_window
 from quantplan.formats.gguf.write import write_file
 from quantplan.formats.ledger import Item
+from quantplan.grids.scheme import Scheme
 from quantplan.plan.definition import Definition
-from quantplan.targets import Scheme
 
 FILE = "model.gguf"
 # The file holds the config and the tokenizer. These it cannot hold, and they have to travel.

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from quantplan.grids.codes import Codes, as_bytes
-from quantplan.targets import Scheme
+from quantplan.grids.scheme import Scheme
 
 Blocks = dict[str, Tensor]
 """Each part as uint8 [blocks, its bytes in one block]."""

@@ -51,7 +51,7 @@ class GgufCheckpoint(Checkpoint):
         generation["bos_token_id"] = metadata.get("tokenizer.ggml.bos_token_id")
         (self.folder() / "generation_config.json").write_text(json.dumps(generation))
         config.to_json_file(self.folder() / "config.json", use_diff=False)
-        settings = _json(self.header, "quantplan.provenance").get("settings", {})
+        settings = _json(self.header, "quantplan.jobs.provenance").get("settings", {})
         meta = {"quantplan_method": settings.get("method", {}).get("name")}
         self.config = config.to_dict()
         self.config["quantization_config"] = {"quant_method": "gguf", "meta": meta}

@@ -20,7 +20,7 @@ from quantplan.formats.gguf.tensors import Planned, Tensors
 from quantplan.formats.gguf.vocabulary import byte_vocabulary, read_vocabulary
 from quantplan.plan.definition import Definition
 
-CONFIG_KEY, PROVENANCE_KEY = "quantplan.config", "quantplan.provenance"
+CONFIG_KEY, PROVENANCE_KEY = "quantplan.config", "quantplan.jobs.provenance"
 
 
 def write_file(model: Quantized, definition: Definition, file: Path) -> dict[str, list[str]]:

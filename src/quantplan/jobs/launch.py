@@ -20,7 +20,7 @@ import psutil
 from quantplan.errors import QuantplanError
 from quantplan.heap import limit_pools, reuse_freed_memory
 
-COMMAND = (sys.executable, "-P", "-m", "quantplan.launch")
+COMMAND = (sys.executable, "-P", "-m", "quantplan.jobs.launch")
 ADVICE = "Mend what it reported above, if anything, and run again: finished layers are kept."
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from quantplan import paths
 from quantplan.artifacts import read_json, read_table
-from quantplan.hashes import hash_path, hash_value, versions
-from quantplan.job import Job
+from quantplan.jobs.hashes import hash_path, hash_value, versions
+from quantplan.jobs.job import Job
 from quantplan.targets import targets_from
 
 

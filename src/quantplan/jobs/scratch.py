@@ -6,9 +6,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from quantplan.graph import stages
-from quantplan.hashes import hash_path, hash_value
-from quantplan.job import Job
+from quantplan.jobs.graph import stages
+from quantplan.jobs.hashes import hash_path, hash_value
+from quantplan.jobs.job import Job
 
 
 def journal_folder(job: Job) -> Path:

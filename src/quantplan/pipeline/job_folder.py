@@ -14,9 +14,9 @@ from dvc.config import Config
 from filelock import FileLock, Timeout
 
 from quantplan import paths
-from quantplan.devices import Gpu, gpus
 from quantplan.errors import QuantplanError, some
-from quantplan.hashes import hash_value
+from quantplan.jobs.devices import Gpu, gpus
+from quantplan.jobs.hashes import hash_value
 from quantplan.pipeline.cache import register_job
 from quantplan.pipeline.params import write_yaml
 from quantplan.settings import Settings

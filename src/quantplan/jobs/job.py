@@ -11,7 +11,7 @@ from quantplan.checkpoint.files import Checkpoint
 
 if TYPE_CHECKING:
     from quantplan.checkpoint.weights import Weights
-    from quantplan.graph import Stage
+    from quantplan.jobs.graph import Stage
     from quantplan.settings import Settings
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import grimp
 
 from quantplan.checkpoint.digests import digest
-from quantplan.hashes import files_in, versions
+from quantplan.jobs.hashes import files_in, versions
 
-PACKAGE = Path(__file__).resolve().parent
+PACKAGE = Path(__file__).resolve().parents[1]
 
 # The distributions whose version can change a result, by the name that brings them in.
 LIBRARIES = {

@@ -9,11 +9,11 @@ from quantplan import paths
 from quantplan.checkpoint.digests import signature
 from quantplan.dotted import flatten
 from quantplan.errors import QuantplanError, some
-from quantplan.graph import Stage, stages
-from quantplan.hashes import files_in
-from quantplan.job import Job
+from quantplan.jobs.graph import Stage, stages
+from quantplan.jobs.hashes import files_in
+from quantplan.jobs.job import Job
+from quantplan.jobs.stamps import FACTS, definition_files, make_stamp
 from quantplan.settings import ROLES
-from quantplan.stamps import FACTS, definition_files, make_stamp
 
 
 def run_stage(name: str, look: Callable[[], Job]) -> None:

@@ -14,11 +14,11 @@ from typing import Any
 from quantplan.checkpoint.digests import digest
 from quantplan.checkpoint.pin import pin
 from quantplan.data.request import check_source
-from quantplan.devices import choose_device
-from quantplan.graph import stages
-from quantplan.job import Job
+from quantplan.jobs.devices import choose_device
+from quantplan.jobs.graph import stages
+from quantplan.jobs.job import Job
+from quantplan.jobs.reach import code_stamp
 from quantplan.project import project_root
-from quantplan.reach import code_stamp
 from quantplan.runtimes.registry import versions
 
 Stamp = dict[str, Any]

@@ -10,8 +10,9 @@ import pyarrow as pa
 from quantplan.audit.holding import Holding
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.errors import QuantplanError, some
+from quantplan.grids.scheme import Scheme
 from quantplan.plan.definition import Definition
-from quantplan.targets import Scheme, Target
+from quantplan.targets import Target
 
 KINDS = {"linear": "linear modules", "conv1d": "Conv1D modules", "expert": "fused experts"}
 KERNEL_GROUPS = (-1, 32, 64, 128)

@@ -1,0 +1,1 @@
+"""A job, the stamps that stand for what its stages read, and running a stage on it."""
