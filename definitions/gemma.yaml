@@ -212,7 +212,11 @@ extends: gemma3_text
 decoder_prefix: model.language_model.layers
 outside: [model.vision_tower:subtree, model.multi_modal_projector:subtree]
 gguf:
-  gemma3: {like: gemma3_text}
+  gemma3:
+    like: gemma3_text
+    requires:
+      # Unlike the text model, this class never applies it.
+      final_logit_softcapping: not final_logit_softcapping
 ---
 model_types: [gemma4_unified]
 shared_input_verified_model_types: [gemma4_unified]

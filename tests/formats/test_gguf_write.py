@@ -1,17 +1,23 @@
 """What goes into a GGUF file, and what is refused or announced before any work."""
 
 import json
+import math
 import re
 
 import pytest
 import torch
 from gguf import GGUFReader
-from gguf_models import CASES, Source, case_model, codes_for, install, keys_of, tensors_of
+from gguf_models import CASES, REGISTRY, Source, case_model, codes_for, install, keys_of, tensors_of
 from safetensors.torch import load_file, save_file
 from tiny import save, tiny_model, tiny_tokens
+from transformers import AutoConfig
 
 from quantplan.audit.estimate import describe_dry_run
 from quantplan.errors import QuantplanError
+from quantplan.formats.gguf.layout import layout
+from quantplan.model.loader import load_whole
+from quantplan.model.shell import build_model
+from quantplan.model.twin import twin_config
 from quantplan.plan.registry import load_definitions
 from quantplan.project import project_root
 from quantplan.runtimes.llama_cpp_programs import log_probs
@@ -148,6 +154,44 @@ def test_floats_keep_their_values(dtype, kind, tmp_path):
         assert torch.equal(tensors[name][1], source.float())
 
 
+def as_fp8(key, weight):
+    if "proj" not in key or not key.endswith(".weight"):
+        return {key: weight}
+    scales = torch.rand([-(-size // 32) for size in weight.shape]) + 0.5
+    return {key: weight.to(torch.float8_e4m3fn), f"{key}_scale_inv": scales}
+
+
+def as_mxfp4(key, weight):
+    if not key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return {key: weight}
+    groups = (len(weight), weight.shape[2], weight.shape[1] // 32)
+    blocks = torch.randint(256, (*groups, 16), dtype=torch.uint8)
+    scales = torch.randint(120, 123, groups, dtype=torch.uint8)
+    return {f"{key}_blocks": blocks, f"{key}_scales": scales}
+
+
+@pytest.mark.llama_cpp
+@pytest.mark.parametrize(
+    ("case", "encode", "quantization"),
+    [
+        ("deepseek_v3", as_fp8, {"quant_method": "fp8", "weight_block_size": [32, 32]}),
+        ("gpt_oss", as_mxfp4, {"quant_method": "mxfp4"}),
+    ],
+)
+def test_a_source_that_is_published_quantized_is_decoded(case, encode, quantization, tmp_path):
+    torch.manual_seed(0)
+    folder = save(case_model(case), tmp_path / "source")
+    stored = load_file(folder / "model.safetensors").items()
+    encoded = {name: t for key, weight in stored for name, t in encode(key, weight).items()}
+    save_file(encoded, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": quantization}))
+    source = Source(folder)
+    file, ledger = source.export()
+    assert len(encoded) > len(stored) and all(ledger[key]["written"] for key in encoded)
+    assert_runs_as(file, load_whole(source.weights, dtype=torch.float32))
+
+
 @pytest.mark.llama_cpp
 def test_what_a_method_changed_comes_from_the_store(tmp_path):
     model = case_model("llama, tied with biases")
@@ -243,3 +287,18 @@ def test_a_faulty_entry_is_refused(entries, message, tmp_path, llama):
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
     return save(case_model("llama"), tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.parametrize("model_type", ["gpt2", "phi3", "gemma2", "qwen3_5_moe", "deepseek_v3"])
+def test_a_twin_fits_every_block_that_its_model_does(model_type):
+    def widths(config):
+        placed = layout(build_model(config), REGISTRY.for_type(model_type))
+        return {p.name: p.shape[-1] for p in placed if not p.needs_float32}
+
+    config = AutoConfig.for_model(model_type)
+    config.get_text_config().num_hidden_layers = 4
+    if kinds := getattr(config.get_text_config(), "layer_types", None):
+        del kinds[4:]
+    real, twin = widths(config), widths(twin_config(config, multiple_of=256))
+    assert [name for name in real if twin[name] % math.gcd(real[name], 256)] == []
+    assert sum(twin.values()) < sum(real.values()) / 2

@@ -75,7 +75,8 @@ def layout(model: PreTrainedModel, definition: Definition) -> list[Placed]:
     for name in architecture.transforms:
         if name not in TRANSFORMS:
             refuse(name, f"{name!r} is not a transform. Choose from {', '.join(TRANSFORMS)}.")
-    keys, placed = describe(model.config, definition).keys, {}
+    keys = describe(model.config, definition).keys
+    placed: dict[str, Placed] = {}
     for tensor, held in model.state_dict().items():
         if is_tower(definition, tensor):
             continue
