@@ -7,8 +7,9 @@ import json
 import pytest
 import sentencepiece
 from gguf import GGUFReader, TokenType
+from gguf_models import Source
 from mock_hub import require_published
-from tiny import tiny_tokenizer
+from tiny import tiny_checkpoint, tiny_tokenizer
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AddedToken, GemmaTokenizer, LlamaTokenizer, PreTrainedTokenizerFast
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
@@ -241,6 +242,14 @@ def test_an_unknown_tokenizer_is_refused_by_name(part, value, named, tmp_path):
     setattr(tokenizer, part, value)
     with pytest.raises(QuantplanError, match=named):
         read_vocabulary(saved(tokenizer, tmp_path))
+
+
+def test_validate_refuses_an_unknown_pre_tokenizer(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.backend_tokenizer.pre_tokenizer = splits(r"\w+")
+    tokenizer.save_pretrained(tiny_checkpoint(tmp_path))
+    with pytest.raises(QuantplanError, match="this model's pre-tokenizer"):
+        Source(tmp_path).validate()
 
 
 def test_sentencepiece_that_llama_cpp_cannot_follow_is_refused(tmp_path):

@@ -104,7 +104,8 @@ def _read(folder: Path, rows: int | None) -> Vocabulary:
     tokenizer, settings = _json(folder, "tokenizer.json"), _json(folder, "tokenizer_config.json")
     vocabulary = _base(folder, tokenizer)
     needed = max(vocabulary.tokens) + 1
-    added = {i: {"content": text} for text, i in _json(folder, "added_tokens.json").items()}
+    listed = _json(folder, "added_tokens.json")
+    added: dict[int, Json] = {i: {"content": text} for text, i in listed.items()}
     added |= {token["id"]: token for token in tokenizer.get("added_tokens", [])}
     added |= {int(i): token for i, token in settings.get("added_tokens_decoder", {}).items()}
     for number, token in added.items():
