@@ -12,6 +12,11 @@ import venv
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from dvc.utils.hydra import compose_and_dump
+
+from quantplan.pipeline.params import read_yaml
+from quantplan.settings import parse_settings
+
 REPOSITORY = Path(__file__).parents[1]
 MODEL_ONLY = {"pin", "manifest", "owners", "tokenize", "tokenize_evaluation", "reference"}
 ALWAYS = {"survey", "verdict"}
@@ -139,3 +144,10 @@ def interrupted(workspace, action):
     script.write_text(INTERRUPTING.format(action=action))
     script.chmod(0o755)
     return workspace.run("sh", "-c", 'PATH="$PWD/.scratch/bin:$PATH" exec dvc repro', fails=True)
+
+
+def experiment(workspace, *overrides):
+    """The settings that `dvc exp run -S` composes, by DVC's own function."""
+    out = workspace / ".dvc/experiment.yaml"
+    compose_and_dump(out, str(workspace / "conf"), None, "config", "hydra_plugins", list(overrides))
+    return parse_settings(read_yaml(out))

@@ -21,7 +21,12 @@ def room_in(destination: Path) -> Iterator[Path]:
     room, is_new = destination / PARTIAL, not destination.exists()
     if not is_new and (destination.is_file() or _others(destination)):
         raise QuantplanError(f"{destination} already exists. Name a new or empty folder.")
-    room.mkdir(parents=True, exist_ok=True)
+    try:
+        room.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise QuantplanError(
+            f"Cannot write to {destination}: {error.strerror}. Name another."
+        ) from None
     try:
         lock = FileLock(room / "lock").acquire(blocking=False)
     except Timeout:

@@ -12,3 +12,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         nested = isinstance(value, dict) and name != "model.pins"
         flat |= flatten(value, f"{name}.") if nested else {name: value}
     return flat
+
+
+def changed_keys(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    old, new = flatten(before), flatten(after)
+    return [name for name in new | old if old.get(name, ...) != new.get(name, ...)]

@@ -5,6 +5,8 @@ from pathlib import Path
 PIPELINE = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
 PARAMS = Path("params.yaml")
+# params.yaml as `compose` last wrote it, which tells an edit of that file from one of conf/.
+COMPOSED = Path("conf/setup/composed.yaml")
 DEFINITIONS = Path("definitions")
 SCRATCH = Path(".scratch")
 JOB_MARK = Path(".quantplan-job")

@@ -4,6 +4,7 @@ A method's own are beside it in methods/, and the scheme's in audit/rules.py. Th
 repeat the defaults for Hydra, and a test holds them to these.
 """
 
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -45,7 +46,7 @@ class Model:
     def locate(self, start: Path) -> str:
         """The absolute path that `source` names from `start`, or else `source`: a Hub id."""
         path = start / Path(self.source).expanduser()
-        return str(path) if path.exists() else self.source
+        return str(path) if os.path.exists(path) else self.source  # noqa: PTH110 (never raises)
 
 
 @dataclass(frozen=True, config=CLOSED)

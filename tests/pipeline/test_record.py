@@ -5,12 +5,13 @@ import shutil
 
 import pyarrow.parquet as pq
 import pytest
+from filelock import FileLock
 from workspaces import hashes, interrupted
 
 from quantplan.errors import QuantplanError
 from quantplan.jobs import runner
 from quantplan.pipeline.params import workspace_job
-from quantplan.stages import tokenize
+from quantplan.stages import survey, tokenize
 
 
 def edit(path, old, new):
@@ -100,6 +101,8 @@ def test_a_diff_opens_with_the_side_whose_results_are_stale(finished, quantplan,
     mine = finished.root / "definitions/mine.yaml"
     mine.write_text("model_types: [llama]\nextends: llama\n")
     assert opening().startswith("**The results of `HEAD` are stale:** `definitions/ changed")
+    assert "Nothing changed" not in finished.run("quantplan", "diff", "HEAD", ".").output
+    quantplan("diff", "--exit-code", "HEAD", ".", status=1)
     mine.unlink()
     edit(finished.root / "params.yaml", "bits: 4", "bits: 2")
     assert opening().startswith("**The results of `HEAD` are stale:** `scheme.bits changed")
@@ -127,3 +130,47 @@ def test_cleaning_keeps_the_results_of_jobs_elsewhere(finished, tmp_path, kind):
     shutil.rmtree(job)
     finished.run("quantplan", "clean")
     assert kept not in hashes(finished.root / ".dvc/cache").values()
+
+
+def test_settings_that_change_under_the_survey_fail_it(finished, monkeypatch):
+    real = survey.run
+    monkeypatch.setattr(
+        survey,
+        "run",
+        lambda job: (edit(job.folder / "params.yaml", "bits: 4", "bits: 2"), real(job)),
+    )
+    with pytest.raises(QuantplanError, match=r"scheme\.bits changed while survey ran"):
+        runner.run_stage("survey", lambda: workspace_job(finished.root))
+
+
+def test_save_believes_the_stamps_where_dvc_recorded_later_settings(finished, quantplan):
+    for name in ("params.yaml", "dvc.lock"):
+        edit(finished.root / name, "bits: 4", "bits: 2")
+    assert "scheme.bits changed" in quantplan("save", "--from", finished.root, "saved", status=2)
+
+
+def test_a_stage_that_is_running_keeps_its_outputs_from_a_second_start(finished):
+    before = finished.checkpoint()
+    with FileLock(finished.root / "build/.locks/export"):
+        assert "already running" in finished.run("quantplan", "stage", "export", fails=True).output
+    assert finished.checkpoint() == before
+
+
+def test_the_users_own_stages_hold_no_save_back(finished, quantplan):
+    with (finished.root / "dvc.lock").open("a") as lock:
+        lock.write(
+            "  publish:\n    cmd: x\n    deps:\n    - {path: build/quantized, md5: 0a.dir}\n"
+        )
+    quantplan("save", "--from", finished.root, "saved")
+
+
+def test_an_outer_pipeline_is_not_taken_for_the_workspace(finished, tmp_path):
+    (finished.root / "text.txt").write_text("here")
+    finished.compose("calibration.source=text.txt")
+    finished.run("quantplan", "stage", "survey", DVC_ROOT=str(tmp_path))
+
+
+def test_an_experiment_does_not_hand_trust_on_to_another_model(finished):
+    finished.compose("model.trust_remote_code=true").commit()
+    result = finished.run("dvc", "exp", "run", "-S", "model.source=org/other", fails=True)
+    assert "not for org/other" in result.output and result.stages == []

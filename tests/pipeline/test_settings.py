@@ -167,8 +167,8 @@ def test_params_and_conf_as_windows_saves_them(workspace):
 @pytest.mark.parametrize("content", ["", "- 1", "model: ["])
 def test_a_damaged_params_file_is_refused(workspace, content):
     (workspace / "params.yaml").write_text(content)
-    with pytest.raises(QuantplanError, match=r"params\.yaml") as caught:
-        read_settings(workspace)
+    with pytest.raises(QuantplanError, match=r"params\.yaml, or delete it") as caught:
+        compose_settings(workspace, [])
     assert "\n" not in str(caught.value)  # a job reports only an error's first line
 
 

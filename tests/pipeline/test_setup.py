@@ -3,13 +3,12 @@
 from pathlib import Path
 
 import pytest
-from dvc.utils.hydra import compose_and_dump
-from workspaces import hashes
+from workspaces import experiment, hashes
 
 from quantplan.pipeline.compose import compose_settings
 from quantplan.pipeline.conf_edits import ignored_edits
-from quantplan.pipeline.params import read_settings, read_yaml
-from quantplan.settings import Settings, parse_settings
+from quantplan.pipeline.params import read_settings
+from quantplan.settings import Settings
 
 ONBOARDING = ("model.source=org/mine", "method=tuned", "method.steps=3", "calibration.samples=7")
 
@@ -24,13 +23,6 @@ def workspace(quantplan, tmp_path):
 def edit(path, old, new):
     assert old in Path(path).read_text()
     Path(path).write_text(Path(path).read_text().replace(old, new, 1))
-
-
-def experiment(workspace, *overrides):
-    """The settings that `dvc exp run -S` composes, by DVC's own function."""
-    out = workspace / ".dvc/experiment.yaml"
-    compose_and_dump(out, str(workspace / "conf"), None, "config", "hydra_plugins", list(overrides))
-    return parse_settings(read_yaml(out))
 
 
 def test_one_more_setting_changes_only_that_and_says_so(quantplan, workspace):

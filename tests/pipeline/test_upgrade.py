@@ -5,21 +5,24 @@ user's, and three commits: 4 bits; 3 bits for vLLM, not yet run; and that run.
 """
 
 import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
+from dvc.repo import Repo
 from tiny import tiny_tokens
 from transformers import AutoModelForCausalLM
-from workspaces import Workspace, hashes
+from workspaces import REPOSITORY, Workspace, experiment, hashes
 
 from quantplan import load
 from quantplan.artifacts import read_json, read_table
 from quantplan.errors import QuantplanError
 from quantplan.grids.store import CodeStore
 from quantplan.pipeline.compose import compose_settings
-from quantplan.pipeline.params import read_settings
+from quantplan.pipeline.params import read_settings, read_yaml
+from quantplan.review.run import Run
 from quantplan.targets import targets_from
 
 
@@ -82,6 +85,7 @@ def test_init_brings_it_up_to_date_and_keeps_what_its_user_wrote(old, environmen
     assert "up to date" in workspace.run("quantplan", "init", ".").output
     assert all(hashes(old)[name] == before[name] for name in own)
     assert compose_settings(old, []) == settings.located(old)
+    assert experiment(old) == settings
     assert compose_settings(old, ["format.python=python3"]).method.damping == 0.02
 
     result = workspace.repro()
@@ -90,3 +94,51 @@ def test_init_brings_it_up_to_date_and_keeps_what_its_user_wrote(old, environmen
     assert workspace.checkpoint()["tokenizer.json"] == checkpoint["tokenizer.json"]
     assert not shard.read_bytes().endswith(bytes(64))
     assert "stale" not in workspace.run("quantplan", "diff", "HEAD", ".").output
+
+
+def test_what_its_export_holds_besides_the_model_is_not_saved(old, quantplan):
+    """That release pinned and copied every file beside the weights."""
+    export, stamp = old / "build/quantized", old / "build/stamps/model.json"
+    for folder in (old / "model", export):
+        (folder / "train.jsonl").write_text('{"text": "private"}')
+    pinned, config = (
+        json.loads(stamp.read_bytes()),
+        json.loads((export / "config.json").read_bytes()),
+    )
+    pinned["files"]["train.jsonl"] = {"size": 19, "hash": "sha256:0"}
+    for path, content in (
+        (stamp, pinned),
+        (export / "config.json", config | {"_name_or_path": "/home/me/run"}),
+    ):
+        path.unlink()
+        path.write_text(json.dumps(content))
+    recorded = Run(old).output_hash(Path("build/quantized"))
+    with Repo(str(old)) as repo:
+        (out,) = repo.find_outs_by_path(str(export))
+        lock = (old / "dvc.lock").read_text().replace(recorded, out.get_hash().value)
+    (old / "dvc.lock").write_text(lock)
+
+    quantplan("save", "../saved")
+    assert hashes(old.parent / "saved").keys() == hashes(export).keys() - {"train.jsonl"}
+    assert "/home/me" not in (old.parent / "saved/config.json").read_text()
+
+
+def test_its_checkpoint_is_not_saved_as_that_of_a_new_definition(old, quantplan):
+    (old / "definitions/mine.yaml").write_text("model_types: [llama]\nextends: llama\n")
+    assert "mine.yaml changed" in quantplan("save", "../saved", status=2)
+
+
+def test_init_keeps_a_wrapped_command_and_values_that_happen_to_be_defaults(old, quantplan):
+    pipeline, params = old / "dvc.yaml", old / "params.yaml"
+    ours = "cmd: quantplan stage manifest\n    deps:\n"
+    mine = "cmd: nice quantplan stage manifest\n    deps:\n      - text.txt\n"
+    pipeline.write_text(pipeline.read_text().replace(ours, mine))
+    params.write_text(params.read_text().replace("max_kl: null", "max_kl: 1.0"))
+    shutil.copy(REPOSITORY / ".dvc/config", old / ".dvc")  # as if a colleague's had come by git
+    quantplan("init", ".")
+    assert all(path.stat().st_nlink == 1 for path in old.glob(".dvc/cache/files/md5/*/*"))
+    stage = read_yaml(pipeline)["stages"]["manifest"]
+    assert stage["cmd"].startswith("nice") and "text.txt" in stage["deps"]
+    assert quantplan("compose", "scheme.bits=5") == "scheme.bits: 3 → 5\n"
+    pipeline.write_text("<<<<<<< HEAD\n" + pipeline.read_text())
+    assert "not valid YAML" in quantplan("init", ".", status=2)

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -125,7 +125,10 @@ def _as_in_a_fresh_process() -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         for products in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
             restore.callback(setattr, products, "fp32_precision", products.fp32_precision)
-            products.fp32_precision = "ieee"
+        with suppress(RuntimeError):  # torch has no answer if the caller set each backend itself
+            precision = torch.get_float32_matmul_precision()
+            restore.callback(torch.set_float32_matmul_precision, precision)
+        torch.set_float32_matmul_precision("highest")
         restore.enter_context(torch.random.fork_rng(devices=[]))
         restore.enter_context(torch.inference_mode(False))
         for device in ("cpu", "cuda"):

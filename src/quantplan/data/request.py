@@ -1,6 +1,7 @@
 """What is asked of a data source, and the checks that need no model."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -38,8 +39,8 @@ def check_source(source: str) -> Path | None:
         return None
     path = Path(source).expanduser()
     kinds = f"`{GENERATED}`, a file ({', '.join(SUFFIXES)}) or {HUB}OWNER/NAME/FILE.parquet"
-    if not path.is_file():
-        raise QuantplanError(f"There is no data file {source}. A source is {kinds}.")
+    if not os.path.isfile(path):  # noqa: PTH113 (pathlib raises on a text that is too long a name)
+        raise QuantplanError(f"There is no data file {source:.150}. A source is {kinds}.")
     if path.suffix.lower() not in SUFFIXES:
         raise QuantplanError(f"{source} is not a kind of file that can be read. Give {kinds}.")
     if not path.stat().st_size:

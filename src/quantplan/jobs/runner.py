@@ -2,18 +2,23 @@
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from quantplan import paths
 from quantplan.checkpoint.digests import signature
-from quantplan.dotted import flatten
+from quantplan.dotted import changed_keys
 from quantplan.errors import QuantplanError, some
 from quantplan.jobs.graph import Stage, stages
 from quantplan.jobs.hashes import files_in
 from quantplan.jobs.job import Job
 from quantplan.jobs.stamps import FACTS, definition_files, make_stamp
 from quantplan.settings import ROLES
+
+Signatures = dict[Path, tuple[int, ...]]
 
 
 def run_stage(name: str, look: Callable[[], Job]) -> None:
@@ -24,21 +29,36 @@ def run_stage(name: str, look: Callable[[], Job]) -> None:
             f"{name} cannot run: {some(changed)} changed after the run began. Start it again, "
             "from its first stage: in a workspace, with `dvc repro`."
         )
-    before = _signatures(stage, job)
-    _remove(stage, job)
+    work = partial(import_module(f"quantplan.stages.{name}").run, job.for_stage(stage))
     try:
-        import_module(f"quantplan.stages.{name}").run(job.for_stage(stage))
-        after = _signatures(stage, job)
-        changed = outdated(stage.stamps, look())
-        changed += [path.name for path in before | after if before.get(path) != after.get(path)]
-        if changed:
-            raise QuantplanError(
-                f"{some(dict.fromkeys(changed))} changed while {name} ran, so nothing of it was "
-                "recorded. Run again."
-            )
-    except BaseException:
+        lock = FileLock(job.path(paths.BUILD) / ".locks" / name).acquire(blocking=False)
+    except Timeout:
+        if name == "quantize" and job.given.engine.nodes > 1:
+            work()  # another machine began it, and answers for its outputs
+            return
+        raise QuantplanError(f"{name} is already running here. Wait for it to end.") from None
+    with lock:
+        before = _signatures(stage, job)
         _remove(stage, job)
-        raise
+        try:
+            work()
+            if changed := _changes(stage, job, look(), before):
+                raise QuantplanError(
+                    f"{some(changed)} changed while {name} ran, so nothing of it was recorded. "
+                    "Run again."
+                )
+        except BaseException:
+            _remove(stage, job)
+            raise
+
+
+def _changes(stage: Stage, then: Job, now: Job, before: Signatures) -> list[str]:
+    after = _signatures(stage, then)
+    changed = outdated(stage.stamps, now)
+    if not stage.cached:  # it may have read any setting
+        changed += changed_keys(then.given.values(), now.given.values())
+    changed += [path.name for path in before | after if before.get(path) != after.get(path)]
+    return list(dict.fromkeys(changed))
 
 
 def outdated(stamps: list[str], job: Job) -> list[str]:
@@ -53,12 +73,11 @@ def outdated(stamps: list[str], job: Job) -> list[str]:
         if name in FACTS:
             changed.append(f"the {name.replace('_', ' ')}")
             continue
-        old, new = flatten(then["settings"]), flatten(now["settings"])
-        changed += [k for k in old | new if old.get(k) != new.get(k)] or ["quantplan's code"]
+        changed += changed_keys(then["settings"], now["settings"]) or ["the installed code"]
     return list(dict.fromkeys(changed))
 
 
-def _signatures(stage: Stage, job: Job) -> dict[Path, tuple[int, ...]]:
+def _signatures(stage: Stage, job: Job) -> Signatures:
     """They also show an edit that was undone. The pin does the same for the model's files."""
     watched = [job.path(name) for name in stage.inputs]
     watched += [Path(job.data_source(role)) for role in ROLES if role in stage.stamps]

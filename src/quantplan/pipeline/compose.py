@@ -25,8 +25,6 @@ from quantplan.project import project_root
 from quantplan.settings import SOURCES, Settings, parse_settings
 from quantplan.workspace import nearest_workspace
 
-COMPOSED = Path("conf/setup/composed.yaml")
-"""params.yaml as `compose` last wrote it, which tells an edit of that file from one of conf/."""
 WITHOUT_SETUP = "setup=none"
 
 
@@ -116,9 +114,14 @@ def _hand_edits(workspace: Path, conf: dict[str, Any]) -> dict[str, Any]:
     """The values of params.yaml that are neither what `compose` wrote nor what conf/ gives."""
     if not (workspace / paths.PARAMS).exists():
         return {}
-    now = flatten(read_settings(workspace).values())
-    written = read_yaml(workspace / COMPOSED) if (workspace / COMPOSED).exists() else {}
-    then = flatten(parse_settings(written).values())
+    try:
+        now = flatten(read_settings(workspace).values())
+    except QuantplanError as error:
+        raise QuantplanError(
+            f"{error} Correct {paths.PARAMS}, or delete it to drop its edits."
+        ) from None
+    written = workspace / paths.COMPOSED
+    then = flatten(parse_settings(read_yaml(written)).values()) if written.exists() else {}
     edits = {k: v for k, v in now.items() if v != then.get(k, ...) and v != conf.get(k, ...)}
     own = {name: value for name, value in now.items() if name.startswith("method.")}
     if "method.name" in edits:

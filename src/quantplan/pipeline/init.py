@@ -9,7 +9,7 @@ from quantplan import paths
 from quantplan.errors import QuantplanError, some
 from quantplan.jobs.graph import stages
 from quantplan.pipeline import upgrade
-from quantplan.pipeline.setup_files import compose_workspace
+from quantplan.pipeline.setup_files import compose_workspace, keep_setup
 from quantplan.project import project_root
 
 COPIED = (paths.PIPELINE, ".dvc/config", ".dvc/.gitignore", ".dvcignore")
@@ -44,11 +44,13 @@ def init_workspace(folder: Path) -> str:
 
 def _upgrade(workspace: Path) -> str:
     """params.yaml stays as it is: a setting that it lacks takes its default."""
-    changed = [".dvc/config"] if upgrade.upgrade_cache(workspace) else []
+    changed = [str(paths.PIPELINE)] if upgrade.upgrade_pipeline(workspace) else []
+    changed += ["DVC's cache"] if upgrade.upgrade_cache(workspace) else []
     if not (workspace / paths.JOB_MARK).exists():
         changed += map(str, upgrade.upgrade_conf(workspace))
-    if upgrade.upgrade_pipeline(workspace):
-        changed.insert(0, str(paths.PIPELINE))
+        if not (workspace / paths.COMPOSED).exists():  # what params.yaml holds becomes the setup
+            keep_setup(workspace.resolve(), [], reset=False)
+            changed.append(str(paths.COMPOSED.parent))
     if not changed:
         return f"The workspace in {workspace} is up to date."
     return f"Updated {some(changed)} in {workspace}. Your settings and definitions are kept."

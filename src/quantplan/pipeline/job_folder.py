@@ -105,7 +105,7 @@ def one_gpu(locks: Path, visible: Sequence[Gpu]) -> Iterator[dict[str, str]]:
 def _repro(job: Path, targets: list[str], environment: dict[str, str], label: str) -> None:
     # The stages must find this installation's `quantplan` even where it was never activated.
     search = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
-    variables = os.environ | environment | {"PATH": search, "DVC_ROOT": str(job)}
+    variables = os.environ | environment | {"PATH": search}
     causes = []
     with (
         (job / "log.txt").open("a", encoding="utf-8", buffering=1) as log,

@@ -11,8 +11,6 @@ from quantplan.errors import QuantplanError
 from quantplan.jobs.job import Job
 from quantplan.settings import SOURCES, Settings, parse_settings
 
-ANEW = f"Run `quantplan compose --reset` to write {paths.PARAMS} anew."
-
 
 def read_yaml(path: Path) -> Any:
     """Parse as DVC does, so that a stage uses exactly the value that DVC records."""
@@ -43,7 +41,7 @@ def read_settings(workspace: Path) -> Settings:
     if not (workspace / paths.PARAMS).is_file():
         raise QuantplanError(f"There is no {paths.PARAMS} here. Run `quantplan compose`.")
     if not isinstance(values := read_yaml(workspace / paths.PARAMS), dict):
-        raise QuantplanError(f"{paths.PARAMS} holds no settings. {ANEW}")
+        raise QuantplanError(f"{paths.PARAMS} holds no settings, such as `method: gptq`.")
     return parse_settings(values)
 
 

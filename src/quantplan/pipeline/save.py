@@ -1,6 +1,7 @@
 """`quantplan save`: a copy of the very files that were loaded and scored."""
 
 import hashlib
+import operator
 import shutil
 from pathlib import Path
 
@@ -9,9 +10,12 @@ from dvc_data.hashfile.tree import Tree
 
 from quantplan import paths
 from quantplan.delivery import clear, deliver, room_in
+from quantplan.dotted import flatten
 from quantplan.errors import QuantplanError, some
+from quantplan.jobs.graph import stages
 from quantplan.jobs.job import Job
-from quantplan.jobs.stamps import make_stamp
+from quantplan.jobs.stamps import make_stamp, stage_settings
+from quantplan.pipeline import version_1
 from quantplan.pipeline.cache import locked
 from quantplan.pipeline.params import workspace_job
 from quantplan.review.gate import require_within_limit
@@ -32,7 +36,7 @@ def save_checkpoint(workspace: Path, destination: Path) -> None:
                 f"{workspace} has no finished checkpoint for its settings: {why}. "
                 "Run `dvc repro` there, or name a job's folder with --from."
             )
-        if edited := _edited_sources(job):
+        if edited := _edited_inputs(job):
             raise QuantplanError(
                 f"{some(edited)} changed after the checkpoint was made. Run `dvc repro` in "
                 f"{workspace}, or undo the change."
@@ -41,7 +45,10 @@ def save_checkpoint(workspace: Path, destination: Path) -> None:
         with room_in(destination) as room:
             (workspace / UNDER_WAY).symlink_to(room)
             try:
-                deliver(_verified_copy(run, room / "copy"), room)
+                copy = _verified_copy(run, room / "copy")
+                if version_1.is_version_1(job):
+                    version_1.only_the_model(copy)
+                deliver(copy, room)
             finally:
                 shutil.rmtree(room / "copy", ignore_errors=True)
                 (workspace / UNDER_WAY).unlink()
@@ -54,12 +61,19 @@ def _drop_partial_copy(workspace: Path) -> None:
         link.unlink()
 
 
-def _edited_sources(job: Job) -> list[str]:
-    """The user's files that differ from their stamps. A source that is gone does not count."""
-    sources = {name: Path(getattr(job.settings, name).source) for name in SOURCES}
-    present = (n for n, path in sources.items() if path.is_absolute() and path.exists())
-    stamped = (name for name in present if job.path(paths.stamp(name)).exists())
-    return [str(sources[name]) for name in stamped if make_stamp(name, job) != job.stamp(name)]
+def _edited_inputs(job: Job) -> list[str]:
+    """The user's files and settings that differ from their stamps. A source may be gone."""
+    old = version_1.is_version_1(job)
+    edited = version_1.edited_definitions(job) if old else []
+    for name in (n for n in (*SOURCES, *stages()) if job.path(paths.stamp(n)).exists()):
+        then = job.stamp(name)
+        if name in stages():  # only the stamp shows what `survey` really read
+            now = flatten(stage_settings(name, job))
+            edited += [k for k, v in flatten(then.get("settings", {})).items() if now.get(k) != v]
+        elif (source := Path(getattr(job.settings, name).source)).is_absolute() and source.exists():
+            same = version_1.same_model if old and name == "model" else operator.eq
+            edited += [] if same(then, make_stamp(name, job)) else [str(source)]
+    return list(dict.fromkeys(edited))
 
 
 def _verified_copy(run: Run, copy: Path) -> Path:

@@ -12,22 +12,31 @@ from typing import Any
 from hydra import compose
 
 from quantplan import paths
-from quantplan.dotted import flatten
+from quantplan.dotted import changed_keys, flatten
 from quantplan.errors import QuantplanError
-from quantplan.pipeline.compose import COMPOSED, WITHOUT_SETUP, Setup, hydra_session, plain
+from quantplan.pipeline.compose import WITHOUT_SETUP, Setup, hydra_session, plain
 from quantplan.pipeline.params import params_of, read_settings, read_yaml, write_yaml
-from quantplan.settings import NAMED_BY, SOURCES, parse_settings
+from quantplan.settings import NAMED_BY, SOURCES
 
 SETUP = "setup"
 CHOICES = Path("conf/setup/workspace.yaml")
-HEADING = "# Written by `quantplan compose`. `quantplan compose --reset` removes it.\n"
+HEADING = "# Written by `quantplan compose`.\n"
 
 
 def compose_workspace(workspace: Path, overrides: Sequence[str], reset: bool) -> list[str]:
     """Write params.yaml and the setup. Returns a line for each setting that changed."""
     before = {}
     with suppress(QuantplanError):  # a reset is the way out of a damaged file
-        before = flatten(read_settings(workspace).values())
+        before = read_settings(workspace).values()
+    params = keep_setup(workspace, overrides, reset)
+    write_yaml(workspace / paths.PARAMS, params)
+    old, new = flatten(before), flatten(params)
+    changed = changed_keys(before, params) if before else []
+    return [f"{name}: {_shown(old, name)} → {_shown(new, name)}" for name in changed]
+
+
+def keep_setup(workspace: Path, overrides: Sequence[str], reset: bool) -> dict[str, Any]:
+    """Write the setup alone, and return the params that it stands for."""
     with hydra_session(workspace):
         setup = Setup.of(workspace, reset or WITHOUT_SETUP in overrides)
         words = setup.overrides(overrides)
@@ -37,17 +46,8 @@ def compose_workspace(workspace: Path, overrides: Sequence[str], reset: bool) ->
         for group, key in (*((name, "source") for name in SOURCES), ("format", "python")):
             values[group][key] = params[group][key]
         _write_setup(workspace, values, _files(workspace, words))
-    if params == parse_settings({}).values():
-        (workspace / COMPOSED).unlink(missing_ok=True)
-    else:
-        write_yaml(workspace / COMPOSED, params, HEADING)
-    write_yaml(workspace / paths.PARAMS, params)
-    after = flatten(params)
-    return [
-        f"{name}: {_shown(before, name)} → {_shown(after, name)}"
-        for name in after | before
-        if before and before.get(name, ...) != after.get(name, ...)
-    ]
+    write_yaml(workspace / paths.COMPOSED, params, HEADING)
+    return params
 
 
 def _shown(values: dict[str, Any], name: str) -> str:

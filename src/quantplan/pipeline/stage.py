@@ -13,21 +13,24 @@ from quantplan.jobs.hashes import files_in
 from quantplan.jobs.runner import outdated, run_stage
 from quantplan.jobs.scratch import drop_journal
 from quantplan.pipeline.conf_edits import ignored_edits
-from quantplan.pipeline.params import workspace_job
-from quantplan.pipeline.upgrade import require_current
+from quantplan.pipeline.params import read_settings, read_yaml, workspace_job
+from quantplan.pipeline.upgrade import linked_objects, require_current
 from quantplan.review.lock import out_of_step
 from quantplan.review.run import Run
+from quantplan.settings import parse_settings
 
 
 def run_in_workspace(name: str) -> None:
     """The workspace is the current folder."""
     workspace = Path.cwd()
-    look = partial(workspace_job, workspace, Path(os.environ.get("DVC_ROOT", ".")).absolute())
+    look = partial(workspace_job, workspace, _home(workspace))
     job = look()
     require_current(workspace)
     if name == "survey":
         if warning := ignored_edits(workspace):
             print(warning, file=sys.stderr)
+        if "DVC_EXP_NAME" in os.environ:
+            _require_own_trust(workspace)
         _reveal_edits(workspace)
     else:
         _require_copies(workspace)
@@ -42,12 +45,30 @@ def run_in_workspace(name: str) -> None:
         )
     if name == "verdict":  # first, so that it is there to read if the run fails
         print(f"Report: {job.path(paths.REPORT)}")
-    run_stage(name, look)
     if name == "export":  # only now is it sure that DVC has the codes
         drop_journal(job)
+    run_stage(name, look)
     if name == "verdict":
         print(f"\nCheckpoint: {job.path(paths.QUANTIZED)}")
         print(f"To copy it: quantplan save --from {shlex.quote(str(workspace))} DEST")
+
+
+def _home(workspace: Path) -> Path:
+    """The user's own workspace, even while DVC runs an experiment in a temporary copy of it."""
+    root = Path(os.environ.get("DVC_ROOT", workspace)).resolve()
+    return root if workspace.is_relative_to(root / ".dvc" / "tmp") else workspace
+
+
+def _require_own_trust(workspace: Path) -> None:
+    """DVC composes an experiment itself, and would hand one model's trust on to another."""
+    if (workspace / paths.COMPOSED).exists():
+        then = parse_settings(read_yaml(workspace / paths.COMPOSED)).model
+        now = read_settings(workspace).model
+        if then.trust_remote_code and now.trust_remote_code and then.source != now.source:
+            raise QuantplanError(
+                f"model.trust_remote_code was set for {then.source}, not for {now.source}. Add "
+                "-S model.trust_remote_code=false; or, to run its code, compose both settings."
+            )
 
 
 def _reveal_edits(workspace: Path) -> None:
@@ -61,10 +82,11 @@ def _reveal_edits(workspace: Path) -> None:
 
 
 def _require_copies(workspace: Path) -> None:
-    """DVC has just stored this stamp, so it shows how DVC stores every output."""
+    """DVC has just stored this stamp, so it shows how. Older links show in the cache itself."""
     stamp = workspace / paths.stamp("device")
-    if stamp.is_symlink() or (stamp.exists() and stamp.stat().st_nlink > 1):
+    linked = stamp.is_symlink() or (stamp.exists() and stamp.stat().st_nlink > 1)
+    if linked or linked_objects(workspace / ".dvc" / "cache"):
         raise QuantplanError(
-            "DVC is set to link build/ to its cache, where one edit would damage every run. "
-            "Run `quantplan init .`, which sets cache.type to reflink,copy."
+            "Outputs here are links into DVC's cache, where one edit would damage every run. "
+            "Run `quantplan init .`, which makes them copies."
         )

@@ -1,5 +1,6 @@
 """Bringing a workspace up to the installed version, with all that its user wrote kept."""
 
+import copy
 import hashlib
 import shutil
 from pathlib import Path
@@ -15,29 +16,44 @@ from quantplan.pipeline.params import write_yaml
 from quantplan.project import project_root
 
 COPIES = "reflink,copy"
-USERS_OWN = ("frozen", "desc")  # fields of a stage that say nothing of what it reads
+USERS_OWN = ("cmd", "frozen", "desc")  # fields of a stage that say nothing of what it reads
 
 
 def _stages(workspace: Path) -> dict[str, Any]:
+    path = workspace / paths.PIPELINE
     try:
-        return dict(yaml.safe_load((workspace / paths.PIPELINE).read_bytes())["stages"])
-    except (OSError, yaml.YAMLError, TypeError, KeyError, ValueError):
-        return {}
+        content = yaml.safe_load(path.read_bytes()) if path.is_file() else None
+    except yaml.YAMLError as error:
+        cause = " ".join(str(error).split())
+        raise QuantplanError(f"{path} is not valid YAML: {cause} Correct it.") from None
+    found = content.get("stages") if isinstance(content, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def _calls_us(name: str, stage: Any) -> bool:
+    """The command may be wrapped, as in `srun quantplan stage quantize`."""
+    return isinstance(stage, dict) and str(stage.get("cmd")).endswith(f"quantplan stage {name}")
 
 
 def is_ours(folder: Path) -> bool:
     """Whether the folder's dvc.yaml is quantplan's, of any version."""
-    stages = (stage for stage in _stages(folder).values() if isinstance(stage, dict))
-    return any(str(stage.get("cmd")).startswith("quantplan stage ") for stage in stages)
+    return any(_calls_us(*item) for item in _stages(folder).items())
+
+
+def _updated(name: str, stage: Any) -> dict[str, Any]:
+    """Our declaration of a stage, with what its user may add to it."""
+    ours = copy.deepcopy(declarations()[name])
+    if not _calls_us(name, stage):
+        return ours
+    folders = (f"{paths.BUILD}/", f"{paths.REPORTS}/")
+    if added := [dep for dep in stage.get("deps") or () if not str(dep).startswith(folders)]:
+        ours["deps"] = [*ours.get("deps", ()), *added]
+    return ours | {key: stage[key] for key in USERS_OWN if key in stage}
 
 
 def _is_current(workspace: Path) -> bool:
     found = _stages(workspace)
-    return all(
-        {key: value for key, value in (found.get(name) or {}).items() if key not in USERS_OWN}
-        == ours
-        for name, ours in declarations().items()
-    )
+    return all(found.get(name) == _updated(name, found.get(name)) for name in declarations())
 
 
 def require_current(workspace: Path) -> None:
@@ -61,10 +77,11 @@ def upgrade_pipeline(workspace: Path) -> bool:
         return False
     new, old = (YAML().load(root / paths.PIPELINE) for root in (project_root(), workspace))
     for name, stage in old.pop("stages").items():
-        if not str(stage.get("cmd")).startswith("quantplan stage "):
+        if name in declarations():
+            fields, ours = _updated(name, stage).items(), declarations()[name]
+            new["stages"][name].update({k: v for k, v in fields if v != ours.get(k)})
+        elif not _calls_us(name, stage):
             new["stages"][name] = stage
-        elif name in new["stages"]:
-            new["stages"][name].update({key: stage[key] for key in USERS_OWN if key in stage})
     new.update(old)
     write_yaml(workspace / paths.PIPELINE, new)
     return True
@@ -123,20 +140,24 @@ def upgrade_cache(workspace: Path) -> bool:
 
     config = Config(str(workspace / ".dvc"))
     cache = config["cache"]
-    if not {"hardlink", "symlink"} & set(cache.get("type") or ()):
-        return False
-    objects = Path(cache.get("dir") or workspace / ".dvc" / "cache", "files", "md5")
-    for path in [path for path in objects.glob("??/*") if path.stat().st_nlink > 1]:
+    linked = linked_objects(Path(cache.get("dir") or workspace / ".dvc" / "cache"))
+    for path in linked:
         with path.open("rb") as file:
             md5 = hashlib.file_digest(file, "md5").hexdigest()
         if md5 == path.parent.name + path.name.removesuffix(".dir"):
-            shutil.copy(path, copy := path.with_name(f"{path.name}.tmp"))
-            copy.replace(path)
+            shutil.copy(path, apart := path.with_name(f"{path.name}.tmp"))
+            apart.replace(path)
         else:  # an edit reached it, and its stage has to run again
             path.unlink()
+    if not {"hardlink", "symlink"} & set(cache.get("type") or ()):
+        return bool(linked)
     with config.edit("repo") as own:
         own["cache"]["type"] = COPIES
     if (workspace / ".dvc" / "config.local").exists():
         with config.edit("local") as own:
             own["cache"].pop("type", None)
     return True
+
+
+def linked_objects(cache: Path) -> list[Path]:
+    return [path for path in cache.glob("files/md5/??/*") if path.stat().st_nlink > 1]

@@ -178,4 +178,6 @@ def diff(a: str, b: str, root: Path) -> tuple[str, bool]:
         for name, run in zip((a, b), runs, strict=True)
         if (why := staleness(run))
     ]
-    return "\n\n".join([heading, *stale, *(parts or ["Nothing changed."])]), bool(parts)
+    # Without a lock nothing can be told, which is no difference.
+    differs = bool(parts) or any(run.recorded() and staleness(run) for run in runs)
+    return "\n\n".join([heading, *stale, *parts, *["Nothing changed."] * (not differs)]), differs

@@ -9,6 +9,7 @@ from quantplan import paths
 from quantplan.artifacts import json_text
 from quantplan.dotted import flatten
 from quantplan.errors import some
+from quantplan.jobs.graph import declarations
 from quantplan.review.run import Run
 
 NO_EFFECT = ("engine.activation_gib", "engine.rendezvous")
@@ -25,9 +26,15 @@ def staleness(run: Run) -> str | None:
     return None
 
 
+def _recorded(run: Run) -> dict[str, Any]:
+    """Without the user's own stages, and without `verdict`, which is not recorded if it fails."""
+    ours = declarations().keys() - {"verdict"}
+    return {name: stage for name, stage in run.recorded().items() if name in ours}
+
+
 def out_of_step(run: Run) -> list[str]:
     """The stages whose recorded inputs or reports are no longer what the run holds."""
-    stages = {name: stage for name, stage in run.recorded().items() if name != "verdict"}
+    stages = _recorded(run)
     made = {out["path"]: out.get("md5") for s in stages.values() for out in s.get("outs", ())}
 
     @cache
@@ -51,7 +58,7 @@ def out_of_step(run: Run) -> list[str]:
 
 def _changed_settings(run: Run) -> list[str]:
     now, changed = flatten(run.params()), {}
-    for name, stage in run.recorded().items():
+    for name, stage in _recorded(run).items():
         recorded = stage.get("params", {}).get(paths.PARAMS.name, {})
         then: dict[str, Any] = flatten(recorded)
         # Today `survey` records the whole file. In format version 1, each stage had its own part.

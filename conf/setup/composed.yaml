@@ -1,0 +1,2 @@
+# Written by `quantplan compose`. A setting that is not here had its default.
+{}
