@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from quantplan.errors import QuantplanError
 from quantplan.migrations import MIGRATIONS
+from quantplan.paths import STAMPS
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -30,6 +31,11 @@ def migrated(kind: str, version: object, content: T, where: object) -> T:
     return content
 
 
+def _kind(path: Path) -> str:
+    """A stamp is named after its stage, as that stage's report may be too."""
+    return "stamp" if path.parent.name == STAMPS.name else path.stem
+
+
 def json_text(kind: str, data: dict[str, Any]) -> str:
     """Sorted and indented, so that a diff shows only what changed."""
     versioned = {**data, "format_version": format_version(kind)}
@@ -38,12 +44,12 @@ def json_text(kind: str, data: dict[str, Any]) -> str:
 
 def write_json(path: Path, data: dict[str, Any]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json_text(path.stem, data), "utf-8", newline="\n")
+    path.write_text(json_text(_kind(path), data), "utf-8", newline="\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     data = json.loads(path.read_bytes())
-    return migrated(path.stem, data.pop("format_version", None), data, path)
+    return migrated(_kind(path), data.pop("format_version", None), data, path)
 
 
 def write_table(path: Path, table: "pa.Table") -> None:

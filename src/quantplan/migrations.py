@@ -1,7 +1,7 @@
 """How each kind of stored file is brought from an older version to today's.
 
 A kind is a file's name without its suffix, such as `metrics` or `ledger`, or else `codes`,
-`reference` or `definition`. Every kind starts at version 1, and each step listed here adds one.
+`reference`, `stamp` or `definition`. Every kind starts at version 1, and each step here adds one.
 """
 
 from collections.abc import Callable

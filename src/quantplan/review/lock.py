@@ -71,5 +71,5 @@ def _changed_settings(run: Run) -> list[str]:
 def _changed_definitions(run: Run) -> list[str]:
     recorded = run.output_hash(paths.stamp("definitions"))
     own = {name: f"sha256:{hashlib.sha256(text).hexdigest()}" for name, text in run.definitions()}
-    now = hashlib.md5(json_text("definitions", {"own": own}).encode()).hexdigest()
+    now = hashlib.md5(json_text("stamp", {"own": own}).encode()).hexdigest()
     return [f"{paths.DEFINITIONS}/"] if recorded not in (None, now) else []
