@@ -87,6 +87,11 @@ def test_a_large_file_is_judged_by_its_likeliest_tokens_as_it_is(tmp_path, monke
     monkeypatch.setattr(llama_cpp, "SMALL", 0)
     case = Case(tmp_path, vocab_size=2000, hidden_size=256, head_dim=64)
     assert "unrounded_logit_error" not in case.reload()
+    with monkeypatch.context() as strict:  # as if rounding had moved them too far
+        strict.setattr(llama_cpp.LlamaCpp, "tolerance", 1e-3)
+        case.out = tmp_path / "noisy"
+        report = case.reload()
+        assert report["unrounded_logit_error"] < report["logit_error"] / 4
     monkeypatch.setitem(transforms.TRANSFORMS, "pair_rows", transforms.Transform(lambda t, _: t))
     case.out = tmp_path / "wrong"
     with pytest.raises(QuantplanError, match="gives other logits"):

@@ -1,7 +1,7 @@
 """What every runtime has to offer. Importing one imports neither torch nor the engine itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -40,8 +40,9 @@ class Observation:
     probes: Mapping[str, "Array"] = field(default_factory=dict)  # of modules that stay packed
     reported: "Array | None" = None  # bool [B, L, V], if it gives only some log-probabilities
     tolerance: float | None = None  # in place of the runtime's
-    # What it gives for its own decoding of the files to floats, if it otherwise rounds activations.
-    unrounded: "Observation | None" = None
+    # For a runtime that rounds activations: a run on its own decoding of the files to floats.
+    # Where these log-probabilities miss the tolerance, that decides.
+    unrounded: Callable[[], "Observation"] | None = None
 
 
 class Runtime(ABC):

@@ -67,9 +67,6 @@ class Comparison:
                 expected, measured = observe.log_probs(ours.model, tokens), _tensors(theirs, ours)
             else:
                 expected, measured = _streamed_log_probs(ours, tokens), {}
-            if theirs.unrounded:
-                exact = self._outputs(theirs.unrounded, expected)
-                measured["unrounded_logit_error"] = exact["logit_error"]
             return Finding(None, measured | self._outputs(theirs, expected))
         except LoadFailure as failure:
             # Reports are committed and published, so they name no folder of this machine.
@@ -77,13 +74,19 @@ class Comparison:
             return Finding(FOLDERS.sub("", text)[:240])
 
     def _outputs(self, theirs: Observation, expected: Tensor) -> dict[str, Any]:
-        found = torch.tensor(theirs.log_probs)
-        if theirs.reported is not None and found.shape == expected.shape:
+        found, ours = torch.tensor(theirs.log_probs), expected
+        if theirs.reported is not None and found.shape == ours.shape:
             absent = ~torch.tensor(theirs.reported)
-            found, expected = (t.masked_fill(absent, -torch.inf) for t in (found, expected))
-        return _outputs(
-            found, expected, theirs.tolerance or self.runtime.tolerance, self.runtime.outliers
-        )
+            found, ours = (t.masked_fill(absent, -torch.inf) for t in (found, ours))
+        tolerance = self.runtime.tolerance if theirs.tolerance is None else theirs.tolerance
+        try:
+            return _outputs(found, ours, tolerance, self.runtime.outliers)
+        except LoadFailure:
+            if theirs.unrounded is None:
+                raise
+        measured = _outputs(found, ours, torch.inf)
+        exact = self._outputs(theirs.unrounded(), expected)
+        return measured | {"unrounded_logit_error": exact["logit_error"]}
 
 
 def read_alone(weights: Weights, trust_remote_code: bool) -> None:

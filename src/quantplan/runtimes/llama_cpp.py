@@ -1,7 +1,7 @@
 """llama.cpp: what it accepts, and its reading of a GGUF file."""
 
-import math
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -47,8 +47,9 @@ LIKELIEST = 256  # tokens fetched at each position: all of a twin's, and few of 
 # llama.cpp rounds activations to 8 bits. That moves the likeliest logits of SmolLM2-135M by 7% of
 # their spread; the wrong order of rows in the queries and keys moves them by 57%.
 TOLERANCE = 0.25
-# In a twin's random layers the two can be alike. So a small file is also decoded by llama.cpp and
-# run in floats, which leaves only faults. As it is, it then only has to load and stay finite.
+# Rounding can do more: in GPT-2, whose activations have outliers, and in a twin's random layers.
+# So llama.cpp can also decode the file and run it in floats, which leaves only faults. That is
+# always done with a small file, and with a large one that misses the tolerance.
 SMALL = 32 << 20  # bytes
 UNROUNDED_TOLERANCE = 0.02
 
@@ -66,12 +67,9 @@ class LlamaCpp(Runtime):
         [file] = trial.folder.glob("*.gguf")
         seen = _observe(file, trial)
         if seen.log_probs.shape[-1] > LIKELIEST and file.stat().st_size > SMALL:
-            return seen
-        with TemporaryDirectory() as scratch:
-            floats = Path(scratch) / file.name
-            programs.decode(file, floats)
-            unrounded = replace(_observe(floats, trial), tolerance=UNROUNDED_TOLERANCE)
-        return replace(seen, tolerance=math.inf, unrounded=unrounded)
+            return replace(seen, unrounded=partial(_in_floats, file, trial, "F16", TOLERANCE))
+        exact = partial(_in_floats, file, trial, "F32", UNROUNDED_TOLERANCE)
+        return replace(seen, tolerance=0, unrounded=exact)
 
     def check_tokenizer(self, source: Path, export: Path | None) -> str:
         from quantplan.runtimes.llama_cpp_tokenizer import differences, differences_ahead
@@ -100,3 +98,9 @@ class LlamaCpp(Runtime):
 def _observe(file: Path, trial: Trial) -> Observation:
     log_probs = programs.log_probs(file, trial.tokens, LIKELIEST)
     return Observation(log_probs, reported=~np.isnan(log_probs))
+
+
+def _in_floats(file: Path, trial: Trial, kind: str, tolerance: float) -> Observation:
+    with TemporaryDirectory() as scratch:
+        programs.decode(file, floats := Path(scratch) / file.name, kind)
+        return replace(_observe(floats, trial), tolerance=tolerance)

@@ -60,9 +60,9 @@ def token_ids(file: Path, text: str, special: bool = False) -> list[int]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def decode(file: Path, out: Path) -> None:
-    """Write the same model with its matrices in float32, by llama.cpp's own decoders."""
-    done = _run([program("quantize"), "--allow-requantize", file, out, "F32", "1"])
+def decode(file: Path, out: Path, kind: str) -> None:
+    """Write the same model with its matrices in F32 or F16, by llama.cpp's own decoders."""
+    done = _run([program("quantize"), "--allow-requantize", file, out, kind, "1"])
     if done.returncode:
         raise _stopped(done.returncode, done.stderr, file)
 
@@ -159,8 +159,8 @@ def _environment() -> dict[str, str]:
 
 
 def _stopped(status: int, log: str, file: Path) -> Exception:
-    if status == -signal.SIGKILL or re.search("failed to allocate|bad_alloc", log):
-        return TransientError("llama.cpp was killed or ran out of memory. Free some and run again.")
+    if status == -signal.SIGKILL or re.search("failed to allocate|bad_alloc|iostream error", log):
+        return TransientError("llama.cpp was killed, or ran out of memory or disk. Run again.")
     lines = log.replace(str(file), file.name).splitlines()
     cause = next((line for line in lines if re.search(r"error|GGML_ASSERT|what\(\)| E ", line)), "")
     cause = re.sub(r"^[\d.]+ E |\S*/(?=[\w.-]+:\d+: )", "", cause.strip())  # a time, a build folder
