@@ -28,14 +28,21 @@ def _rehearsal_with_usage(report: dict[str, Any]) -> dict[str, Any]:
     return _status_of_the_named_loader(report) | {"usage": []}
 
 
-def _with_a_true_rehearsal(provenance: dict[str, Any]) -> dict[str, Any]:
+def _rehearsal_2(report: dict[str, Any]) -> dict[str, Any]:
+    return _status_of_the_named_loader(report) | {"usage": []}
+
+
+def _reload_2(report: dict[str, Any]) -> dict[str, Any]:
+    return {"layers": []} | _status_of_the_named_loader(report)
+
+
+def _provenance_2(provenance: dict[str, Any]) -> dict[str, Any]:
     """Version 1 holds a rehearsal of version 1, and no count of the schemes."""
-    rehearsal = _rehearsal_with_usage(provenance["rehearsal"])
-    return provenance | {"rehearsal": rehearsal, "schemes": {}}
+    return provenance | {"rehearsal": _rehearsal_2(provenance["rehearsal"]), "schemes": {}}
 
 
 MIGRATIONS: dict[str, list[Callable[[Any], Any]]] = {
-    "provenance": [_with_a_true_rehearsal],
-    "rehearsal": [_rehearsal_with_usage],
-    "reload": [lambda report: {"layers": []} | _status_of_the_named_loader(report)],
+    "provenance": [_provenance_2],
+    "rehearsal": [_rehearsal_2],
+    "reload": [_reload_2],
 }

@@ -22,13 +22,25 @@ def walk_logits(folder, tokens, windows, budget=None):
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "gpt2", "gemma3_text", "gemma4_text"])
 @pytest.mark.parametrize(("windows", "budget"), [(1, None), (2, 0)])
 def test_streamed_logits_are_those_of_a_plain_forward(tmp_path, model_type, windows, budget):
-    model, tokens = tiny_model(model_type), tiny_tokens()
+    dense = {"enable_moe_block": False} if model_type == "gemma4_text" else {}
+    model, tokens = tiny_model(model_type, **dense), tiny_tokens()
     with torch.no_grad():
         plain = torch.cat([model(batch, use_cache=False).logits for batch in tokens.split(windows)])
     assert torch.equal(walk_logits(save(model, tmp_path), tokens, windows, budget), plain)
 
 
-@pytest.mark.parametrize("model_type", ["mixtral", "granitemoe", "gpt_oss", "llama4_text"])
+@pytest.mark.parametrize("budget", [None, 0])
+def test_so_are_those_of_experts_beside_a_dense_block(tmp_path, budget):
+    """In one batch: the walk pools an expert's tokens, and BLAS sums a few rows in another order."""
+    model, tokens = tiny_model("gemma4_text", enable_moe_block=True), tiny_tokens()
+    with torch.no_grad():
+        plain = model(tokens, use_cache=False).logits
+    assert torch.equal(walk_logits(save(model, tmp_path), tokens, len(tokens), budget), plain)
+
+
+@pytest.mark.parametrize(
+    "model_type", ["mixtral", "granitemoe", "gpt_oss", "llama4_text", "gemma4_text"]
+)
 def test_experts_in_chunks_give_the_plain_logits(tmp_path, monkeypatch, model_type):
     monkeypatch.setitem(routed.CHUNK_BYTES, "cpu", 1)
     model, tokens = tiny_model(model_type), tiny_tokens()

@@ -123,7 +123,8 @@ def _as_in_a_fresh_process() -> Iterator[None]:
     with ExitStack() as restore:
         restore.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        for products in (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul):
+        backends: Any = torch.backends
+        for products in (backends.cuda.matmul, backends.mkldnn.matmul):
             restore.callback(setattr, products, "fp32_precision", products.fp32_precision)
         with suppress(RuntimeError):  # torch has no answer if the caller set each backend itself
             precision = torch.get_float32_matmul_precision()

@@ -21,8 +21,11 @@ EXPERT_SOLVE_BYTES = 2**32  # for a chunk of experts on a GPU; a CPU takes a six
 
 
 def solve_bytes(rows: int, columns: int) -> int:
-    """The most that one solve holds: eight float32 copies each of the Hessian and the matrix."""
-    return 32 * columns * (columns + rows)
+    """The most that one solve holds: eight float32 copies each of the Hessian and the matrix.
+
+    A byte more for each weight is for the scales that are being tried.
+    """
+    return 32 * columns * (columns + rows) + columns * rows
 
 
 def _memory(coverage: Mapping[str, Any], targets: Sequence[Target], float_bytes: int) -> int:
@@ -109,17 +112,21 @@ def dry_run(
     )
     output += widened * (4 - FLOAT_BYTES[dtype]) + added * FLOAT_BYTES[dtype]
     codes = sum(t.scheme.unpacked_bytes(t.rows, t.columns) for t in targets)
-    text = config.get("text_config") or config
-    unlike = [target for target in targets if not target.expert]
-    obstacles = {degree: _obstacle(degree, unlike, specs, text) for degree in DEGREES}
-    return {
+    estimate: dict[str, Any] = {
         "output_bytes": output,
         "bits_per_weight": round(8 * packed / weights, 4),
         "memory_bytes": _memory(coverage, targets, FLOAT_BYTES[dtype]),
-        "reload_bytes": _reload_memory(coverage, targets, FLOAT_BYTES[dtype]),
         "activation_bytes_per_token": _activations(targets, FLOAT_BYTES[dtype]),
         # DVC's cache holds a second copy of each, unless the file system can share their blocks.
         "disk_bytes": coverage["bytes"] + 2 * (codes + output),
+    }
+    if targets[0].scheme.spec.block:  # GGUF, which neither transformers nor vLLM loads
+        return estimate
+    text = config.get("text_config") or config
+    unlike = [target for target in targets if not target.expert]
+    obstacles = {degree: _obstacle(degree, unlike, specs, text) for degree in DEGREES}
+    return estimate | {
+        "reload_bytes": _reload_memory(coverage, targets, FLOAT_BYTES[dtype]),
         "tensor_parallel": [1, *(degree for degree, why in obstacles.items() if not why)],
         "tensor_parallel_obstacles": {str(d): why for d, why in obstacles.items() if why},
     }
@@ -142,10 +149,6 @@ def cautions(coverage: Mapping[str, Any]) -> list[str]:
 def describe_dry_run(coverage: Mapping[str, Any]) -> str:
     """What `dvc repro validate` prints."""
     estimate = coverage["dry_run"]
-    degrees = ", ".join(map(str, estimate["tensor_parallel"]))
-    if obstacles := estimate["tensor_parallel_obstacles"]:
-        first = min(obstacles, key=int)
-        degrees += f" (not {first}: {obstacles[first]})"
     least, waiting = estimate["memory_bytes"], 64 * 512 * estimate["activation_bytes_per_token"]
     lines = [
         f"Source           {size(coverage['bytes'])} in {coverage['tensors']:,} tensors, "
@@ -156,11 +159,16 @@ def describe_dry_run(coverage: Mapping[str, Any]) -> str:
         f"Bits per weight  {estimate['bits_per_weight']:.2f} in those matrices, with their scales",
         f"Memory           about {size(least + waiting)} for gptq and {size(least + 2 * waiting)} "
         f"for drift at 64 x 512 tokens; {size(least)} if activations spill",
-        f"Memory to reload about {size(estimate['reload_bytes'])} in transformers",
         f"Disk             about {size(estimate['disk_bytes'])} for the source, and for codes and "
         "output twice, with DVC's copies",
-        f"Tensor parallel  {degrees}",
     ]
+    if "tensor_parallel" in estimate:
+        degrees = ", ".join(map(str, estimate["tensor_parallel"]))
+        if obstacles := estimate["tensor_parallel_obstacles"]:
+            first = min(obstacles, key=int)
+            degrees += f" (not {first}: {obstacles[first]})"
+        lines.append(f"Memory to reload about {size(estimate['reload_bytes'])} in transformers")
+        lines.append(f"Tensor parallel  {degrees}")
     if unloaded := coverage["regions"].get("unloaded"):
         count = sum(cell["tensors"] for cell in unloaded.values())
         fate = "left out" if "dropped" in unloaded else "carried over"

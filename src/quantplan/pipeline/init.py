@@ -12,7 +12,7 @@ from quantplan.pipeline import upgrade
 from quantplan.pipeline.setup_files import compose_workspace, keep_setup
 from quantplan.project import project_root
 
-COPIED = (paths.PIPELINE, ".dvc/config", ".dvc/.gitignore", ".dvcignore")
+COPIED = (paths.PIPELINE, *map(Path, (".dvc/config", ".dvc/.gitignore", ".dvcignore")))
 IGNORED = ("/build/", "/outputs/", "/multirun/", "/.scratch/", "/.venv/")
 
 
@@ -22,7 +22,7 @@ def init_workspace(folder: Path) -> str:
         return _upgrade(folder)
     # DVC deletes a stage's outputs before it runs, whoever made them.
     outputs = (path for stage in stages().values() for path in stage.outputs)
-    ours = (*COPIED, paths.PARAMS, paths.LOCK, "conf", *outputs)
+    ours = (*COPIED, paths.PARAMS, paths.LOCK, Path("conf"), *outputs)
     if taken := [str(name) for name in ours if os.path.lexists(folder / name)]:
         raise QuantplanError(
             f"{folder} already has {some(taken)}, which a workspace would overwrite. "

@@ -7,7 +7,7 @@ import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from dvc.config import Config
@@ -52,7 +52,7 @@ def run_job(workspace: Path, job: Path, settings: Settings, label: str = "") -> 
     # The kind of GPU is in the stamps, so all parts of a job take the same kind.
     alike = [gpu for gpu in visible if gpu.name == visible[0].name]
     # DVC's run cache knows nothing of work in flight, so jobs with work in common take turns.
-    parts = (
+    parts: tuple[tuple[AbstractContextManager[object], list[str]], ...] = (
         (FileLock(locks / model), ["tokenize", "reference"]),
         (FileLock(locks / codes), ["quantize"]),
         (nullcontext(), []),

@@ -57,7 +57,8 @@ def out_of_step(run: Run) -> list[str]:
 
 
 def _changed_settings(run: Run) -> list[str]:
-    now, changed = flatten(run.params()), {}
+    now = flatten(run.params())
+    changed: dict[str, None] = {}
     for name, stage in _recorded(run).items():
         recorded = stage.get("params", {}).get(paths.PARAMS.name, {})
         then: dict[str, Any] = flatten(recorded)
