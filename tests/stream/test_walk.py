@@ -31,7 +31,7 @@ def test_streamed_logits_are_those_of_a_plain_forward(tmp_path, model_type, wind
 
 @pytest.mark.parametrize("budget", [None, 0])
 def test_so_are_those_of_experts_beside_a_dense_block(tmp_path, budget):
-    """In one batch: the walk pools an expert's tokens, and BLAS sums a few rows in another order."""
+    """In one batch: the walk pools an expert's tokens, and BLAS sums a few rows differently."""
     model, tokens = tiny_model("gemma4_text", enable_moe_block=True), tiny_tokens()
     with torch.no_grad():
         plain = model(tokens, use_cache=False).logits
