@@ -216,18 +216,23 @@ def test_a_stored_copy_of_a_tied_head_is_written_only_if_it_differs(differs, tmp
     assert ledger["lm_head.weight"]["fate"] == ("kept" if differs else "tied")
 
 
+TERMS = ("LICENSE.txt", "PATENTS", "agreement.md")
+
+
 def test_the_file_says_how_it_was_made_but_not_where(tmp_path):
     files = []
     for place in ("first-place", "second-place"):
         folder = save(case_model("llama", base_model=str(tmp_path / place)), tmp_path / place)
-        (folder / "LICENSE.txt").write_text("Terms")
+        (folder / "README.md").write_text("---\nlicense_link: ./agreement.md\n---\n")
+        for name in TERMS:
+            (folder / name).write_text("Terms")
         source = Source(folder)
         targets, _ = source.validate(grid="q5_0")
         files.append(source.export(targets, codes_for(targets), provenance={"é": [1]})[0])
     assert files[0].read_bytes() == files[1].read_bytes()
-    assert {path.name for path in files[0].parent.iterdir()} == {"model.gguf", "LICENSE.txt"}
+    assert {path.name for path in files[0].parent.iterdir()} == {"model.gguf", "README.md", *TERMS}
     keys = keys_of(files[0])
-    assert json.loads(keys["quantplan.jobs.provenance"]) == {"é": [1]}
+    assert json.loads(keys["quantplan.provenance"]) == {"é": [1]}
     assert keys["general.file_type"] == 8
     assert len(keys["tokenizer.ggml.tokens"]) == 256
 

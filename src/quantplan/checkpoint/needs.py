@@ -125,6 +125,12 @@ def left_out(tree: Tree, kept: set[str]) -> list[str]:
     return sorted(name for folder in folders for name in tree.visible(folder) if name not in used)
 
 
+def licence_links(card: Path) -> list[str]:
+    return re.findall(
+        r"^license_link: *['\"]?([^'\"\r\n]+)", card.read_text("utf-8", "replace"), re.M
+    )
+
+
 def _follow(tree: Tree, name: str) -> Iterable[str]:
     """What a needed file or folder brings with it, whether or not that exists."""
     folder, _, base = name.rpartition("/")
@@ -138,8 +144,7 @@ def _follow(tree: Tree, name: str) -> Iterable[str]:
             *(f"{code}.py" for code in re.findall(r'"type"\s*:\s*"(\w+)\.\w+"', modules)),
         ]
     elif base == CARD:
-        card = tree.fetch(name).read_text("utf-8", "replace")
-        named = re.findall(r"^license_link: *['\"]?([^'\"\r\n]+)", card, re.M)
+        named = licence_links(tree.fetch(name))
     elif CONFIGS.fullmatch(base):
         named = _in_config(read_object(tree.fetch(name)))
     elif base.endswith(".py"):

@@ -10,7 +10,7 @@ from typing import Any
 
 from quantplan.checkpoint.files import Checkpoint
 from quantplan.checkpoint.layout import CARD, read_object
-from quantplan.checkpoint.needs import CONFIGS, LOCATION
+from quantplan.checkpoint.needs import CONFIGS, LICENCES, LOCATION, licence_links
 
 PLACEHOLDER = "LOCAL_PATH"
 ROOTED = re.compile(r"/[^/\s]|~[\w-]*/|\.\.[/\\]|[A-Za-z]:[/\\]|\\\\\w|file://")
@@ -45,6 +45,14 @@ def write_side_files(checkpoint: Checkpoint, folder: Path, skip: Collection[str]
         else:
             (folder / name).write_bytes(content)
         checkpoint.path(name)  # stops if the file changed while it was read
+
+
+def card_and_licences(checkpoint: Checkpoint) -> set[str]:
+    """The side files that say whose the model is, and on what terms it may be used."""
+    names = checkpoint.side_files()
+    linked = licence_links(checkpoint.path(CARD)) if CARD in names else []
+    wanted = {CARD, *map(posixpath.normpath, linked)}
+    return {n for n in names if n in wanted or any(map(LICENCES.fullmatch, n.split("/")))}
 
 
 def read_side_file(checkpoint: Checkpoint, name: str) -> bytes:

@@ -66,6 +66,7 @@ class Storage(NamedTuple):
     type: str
     grouped_strategy: str = "group"
     scale_dtype: str | None = None
+    caution: str | None = None  # for the model card
 
 
 GRIDS = {
@@ -74,7 +75,13 @@ GRIDS = {
     "nvfp4": Storage(
         _pack_nvfp4, "nvfp4-pack-quantized", "float", "tensor_group", "torch.float8_e4m3fn"
     ),
-    "mxfp4": Storage(_pack_nibbles, "mxfp4-pack-quantized", "float", "group", "torch.uint8"),
+    "mxfp4": Storage(
+        _pack_nibbles,
+        "mxfp4-pack-quantized",
+        "float",
+        scale_dtype="torch.uint8",
+        caution="On Blackwell GPUs vLLM also rounds activations, which was not scored.",
+    ),
 }
 
 
@@ -126,7 +133,7 @@ def _group(scheme: Scheme, targets: list[str]) -> dict[str, Any]:
 
 def usage(schemes: Collection[Scheme]) -> list[str]:
     text = ["`AutoModelForCausalLM.from_pretrained` needs the package `compressed-tensors`."]
-    if odd := sorted({s.bits for s in schemes if s.grid == "int" and 32 % s.bits}):
+    if odd := sorted({s.bits for s in schemes if s.spec.in_words and 32 % s.bits}):
         text.append(
             "**Any loader needs compressed-tensors 0.18 or later.** Earlier releases pack "
             f"{' and '.join(map(str, odd))}-bit codes in another way."
@@ -136,9 +143,7 @@ def usage(schemes: Collection[Scheme]) -> list[str]:
             "**For these zero points, transformers needs compressed-tensors 0.21 or later.** "
             "With 0.20 it stops on their shape."
         )
-    if any(scheme.grid == "mxfp4" for scheme in schemes):
-        text.append("On Blackwell GPUs vLLM also rounds activations, which was not scored.")
-    return text
+    return text + sorted({caution for s in schemes if (caution := GRIDS[s.grid].caution)})
 
 
 def entries(

@@ -1,13 +1,12 @@
 """GGUF as one of the formats."""
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
 from transformers import PreTrainedConfig
 
-from quantplan.checkpoint.side_files import write_side_files
+from quantplan.checkpoint.side_files import card_and_licences, write_side_files
 from quantplan.checkpoint.weights import Weights
 from quantplan.formats.base import Format, Quantized
 from quantplan.formats.gguf import read
@@ -16,11 +15,10 @@ from quantplan.formats.gguf.metadata import architecture_of, ignored_window
 from quantplan.formats.gguf.write import write_file
 from quantplan.formats.ledger import Item
 from quantplan.grids.scheme import Scheme
+from quantplan.model.rotary import shorten_original_context
 from quantplan.plan.definition import Definition
 
 FILE = "model.gguf"
-# The file holds the config and the tokenizer. These it cannot hold, and they have to travel.
-TERMS = re.compile(r".*(licen[cs]e|notice|copying|policy|terms).*", re.IGNORECASE)
 USAGE = f"""\
 With llama.cpp, to chat, or to serve an OpenAI-style API:
 
@@ -45,7 +43,8 @@ class Gguf(Format):
     def write(self, model: Quantized, folder: Path) -> dict[str, list[str]]:
         assert model.definition
         checkpoint = model.source.checkpoint
-        others = [name for name in checkpoint.side_files() if not TERMS.fullmatch(name)]
+        # The file holds the config and the tokenizer. The terms of use have to travel beside it.
+        others = set(checkpoint.side_files()) - card_and_licences(checkpoint)
         write_side_files(checkpoint, folder, skip=others)
         return write_file(model, model.definition, folder / FILE)
 
@@ -61,8 +60,9 @@ class Gguf(Format):
         return replace(item, fate=fate, reason=f"{item.reason}; then {', '.join(steps)}")
 
     def fit_twin(self, config: PreTrainedConfig, definition: Definition | None) -> PreTrainedConfig:
-        """A window that the file leaves out must not show within the twin's few tokens."""
+        """In the twin's few tokens, rope scaling must show, and a window that is left out not."""
         assert definition
+        shorten_original_context(config.get_text_config(decoder=True))
         if ignored_window(config, architecture_of(definition, config)):
             config.get_text_config(decoder=True).sliding_window = 1024
         return config

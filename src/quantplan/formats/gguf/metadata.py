@@ -15,6 +15,7 @@ from quantplan.plan.definition import Definition
 from quantplan.plan.gguf import Architecture
 from quantplan.plan.grammar import refuse
 
+CONFIG_KEY, PROVENANCE_KEY = "quantplan.config", "quantplan.provenance"  # each holds JSON
 _compile = cache(ImmutableSandboxedEnvironment(undefined=StrictUndefined).compile_expression)
 
 

@@ -19,7 +19,7 @@ from quantplan.checkpoint.tensors import Entry, read_stored
 from quantplan.checkpoint.weights import Weights
 from quantplan.errors import QuantplanError, some
 from quantplan.formats.gguf.layout import EMBEDDING, HEAD, Placed, layout, part, restore
-from quantplan.formats.gguf.metadata import describe
+from quantplan.formats.gguf.metadata import CONFIG_KEY, PROVENANCE_KEY, describe
 from quantplan.formats.gguf.read_config import (
     TABLES,
     assumed,
@@ -51,7 +51,7 @@ class GgufCheckpoint(Checkpoint):
         generation["bos_token_id"] = metadata.get("tokenizer.ggml.bos_token_id")
         (self.folder() / "generation_config.json").write_text(json.dumps(generation))
         config.to_json_file(self.folder() / "config.json", use_diff=False)
-        settings = _json(self.header, "quantplan.jobs.provenance").get("settings", {})
+        settings = _json(self.header, PROVENANCE_KEY).get("settings", {})
         meta = {"quantplan_method": settings.get("method", {}).get("name")}
         self.config = config.to_dict()
         self.config["quantization_config"] = {"quant_method": "gguf", "meta": meta}
@@ -90,7 +90,7 @@ def open_gguf(
     checkpoint = GgufCheckpoint(path, header := read_header(path))
     if EMBEDDING not in header.shapes:
         raise QuantplanError(f"{path} has no {EMBEDDING}. Name the GGUF file of a language model.")
-    own = _json(header, "quantplan.config")
+    own = _json(header, CONFIG_KEY)
     if fields := own or (source and source.checkpoint.config):
         if fields.get("model_type") not in CONFIG_MAPPING:
             raise QuantplanError(

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from quantplan.errors import QuantplanError
 from quantplan.formats.gguf.transforms import Keys
+from quantplan.model.rotary import scaled_frequencies
 from quantplan.plan.gguf import Architecture
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -41,7 +41,7 @@ def describe_rope(config: PreTrainedConfig, architecture: Architecture, keys: Ke
         return rope
     _require(kind in architecture.rope, architecture, f"rope scaling of the type {kind!r}")
 
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
+    frequencies, magnitude = scaled_frequencies(config, kind, layer_type)
     original = given.get("original_max_position_embeddings")
     scaling: dict[str, Any] = {"type": kind}
     if kind == "linear":

@@ -15,12 +15,10 @@ from gguf import GGUFValueType, GGUFWriter
 
 from quantplan.formats.base import Quantized
 from quantplan.formats.gguf.layout import EMBEDDING, HEAD
-from quantplan.formats.gguf.metadata import describe
+from quantplan.formats.gguf.metadata import CONFIG_KEY, PROVENANCE_KEY, describe
 from quantplan.formats.gguf.tensors import Planned, Tensors
 from quantplan.formats.gguf.vocabulary import byte_vocabulary, read_vocabulary
 from quantplan.plan.definition import Definition
-
-CONFIG_KEY, PROVENANCE_KEY = "quantplan.config", "quantplan.jobs.provenance"
 
 
 def write_file(model: Quantized, definition: Definition, file: Path) -> dict[str, list[str]]:
