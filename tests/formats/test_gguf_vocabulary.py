@@ -186,6 +186,14 @@ def test_spaces_after_phi_3s_markers_are_dropped_whatever_the_model_is_called(tm
     assert token_ids(file, "<|user|>\nThe fox", True) == tokenizer.encode("<|user|>\nThe fox")
 
 
+@pytest.mark.llama_cpp
+def test_a_token_that_strips_spaces_is_named_as_a_departure(tmp_path):
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens([AddedToken("<blank>", lstrip=True)], True)
+    tokenizer.save_pretrained(tmp_path)
+    assert differences_ahead(tmp_path) == ["spaces beside added tokens"]
+
+
 def test_another_model_cannot_be_taken_for_phi_3(tmp_path):
     tiny_tokenizer().save_pretrained(tmp_path)
     assert read_vocabulary(tmp_path).model_name("Delphi-3B") == "Delphi 3B"

@@ -3,17 +3,20 @@
 import signal
 import stat
 from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 from exports import Job
 from tiny import save, tiny_model, tiny_tokens
 
 from quantplan.errors import QuantplanError, TransientError
-from quantplan.formats.gguf import transforms, vocabulary
+from quantplan.formats.gguf import rope, transforms, vocabulary
 from quantplan.grids.scheme import Scheme
 from quantplan.grids.spec import GGUF_TYPES
+from quantplan.model.rotary import scaled_frequencies
 from quantplan.plan.registry import load_definitions
 from quantplan.runtimes import llama_cpp
 from quantplan.runtimes import llama_cpp_programs as programs
@@ -80,6 +83,32 @@ def test_a_wrong_order_of_rows_fails_though_our_reader_undoes_it(tmp_path, monke
     for check in (case.rehearse, case.reload):
         with pytest.raises(QuantplanError, match="gives other logits"):
             check()
+
+
+@pytest.mark.llama_cpp
+def test_every_type_runs_in_it(tmp_path):
+    case = Case(tmp_path, hidden_size=256, intermediate_size=256, head_dim=64)
+    targets = case.job.targets
+    assert len(targets) >= len(GGUF_TYPES)
+    retyped = zip(targets, cycle(GGUF_TYPES), strict=False)
+    case.job = replace(case.job, targets=[replace(t, scheme=Scheme.of(g)) for t, g in retyped])
+    assert case.reload()["unrounded_logit_error"] < 1e-4
+
+
+@pytest.mark.llama_cpp
+def test_a_rehearsal_sees_a_lost_table_of_rope_factors(tmp_path, monkeypatch):
+    scaling = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0}
+    scaling |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
+    case = Case(tmp_path, rope_parameters=scaling, max_position_embeddings=65536)
+    assert case.rehearse()["status"] == "passed"
+
+    def unscaled(config, kind, layer_type):
+        half = len(scaled_frequencies(config, kind, layer_type)[0])
+        return 5e5 ** -(torch.arange(half) / half), 1.0
+
+    monkeypatch.setattr(rope, "scaled_frequencies", unscaled)
+    with pytest.raises(QuantplanError, match="gives other logits"):
+        case.rehearse()
 
 
 @pytest.mark.llama_cpp

@@ -96,7 +96,8 @@ def _check_idle(index: int, rule: Rule, candidates: Collection[str], kept: Colle
             return
         raise QuantplanError(
             f"{start} only modules that the definition keeps: {some(distinct(already))}. "
-            "Remove the rule, or change the definition."
+            "Remove the rule, or change the definition. For a GGUF file's embedding, set "
+            "scheme.embedding."
         )
     wider = (g for g in (f"{glob}.*", f"*.{glob}", f"*.{glob}.*") if _matching(g, candidates))
     near = next(wider, None) or collapse(nearest(glob, candidates) or "").replace("#", "*")

@@ -67,25 +67,26 @@ class Comparison:
                 expected, measured = observe.log_probs(ours.model, tokens), _tensors(theirs, ours)
             else:
                 expected, measured = _streamed_log_probs(ours, tokens), {}
-            return Finding(None, measured | self._outputs(theirs, expected))
+            outliers = self.runtime.outliers if ours.experts else 0
+            return Finding(None, measured | self._outputs(theirs, expected, outliers))
         except LoadFailure as failure:
             # Reports are committed and published, so they name no folder of this machine.
             text = str(failure).replace(str(folder.absolute()), folder.name)
             return Finding(FOLDERS.sub("", text)[:240])
 
-    def _outputs(self, theirs: Observation, expected: Tensor) -> dict[str, Any]:
+    def _outputs(self, theirs: Observation, expected: Tensor, outliers: float) -> dict[str, Any]:
         found, ours = torch.tensor(theirs.log_probs), expected
         if theirs.reported is not None and found.shape == ours.shape:
             absent = ~torch.tensor(theirs.reported)
             found, ours = (t.masked_fill(absent, -torch.inf) for t in (found, ours))
         tolerance = self.runtime.tolerance if theirs.tolerance is None else theirs.tolerance
         try:
-            return _outputs(found, ours, tolerance, self.runtime.outliers)
+            return _outputs(found, ours, tolerance, outliers)
         except LoadFailure:
             if theirs.unrounded is None:
                 raise
         measured = _outputs(found, ours, torch.inf)
-        exact = self._outputs(theirs.unrounded(), expected)
+        exact = self._outputs(theirs.unrounded(), expected, outliers)
         return measured | {"unrounded_logit_error": exact["logit_error"]}
 
 

@@ -52,6 +52,7 @@ TOLERANCE = 0.25
 # always done with a small file, and with a large one that misses the tolerance.
 SMALL = 32 << 20  # bytes
 UNROUNDED_TOLERANCE = 0.02
+HALVES_TOLERANCE = 0.1  # a large copy is in float16, and llama.cpp then rounds activations to that
 
 
 class LlamaCpp(Runtime):
@@ -67,7 +68,9 @@ class LlamaCpp(Runtime):
         [file] = trial.folder.glob("*.gguf")
         seen = _observe(file, trial)
         if seen.log_probs.shape[-1] > LIKELIEST and file.stat().st_size > SMALL:
-            return replace(seen, unrounded=partial(_in_floats, file, trial, "F16", TOLERANCE))
+            return replace(
+                seen, unrounded=partial(_in_floats, file, trial, "F16", HALVES_TOLERANCE)
+            )
         exact = partial(_in_floats, file, trial, "F32", UNROUNDED_TOLERANCE)
         return replace(seen, tolerance=0, unrounded=exact)
 
@@ -101,6 +104,7 @@ def _observe(file: Path, trial: Trial) -> Observation:
 
 
 def _in_floats(file: Path, trial: Trial, kind: str, tolerance: float) -> Observation:
-    with TemporaryDirectory() as scratch:
+    # Beside the export's folder, since /tmp is often too small for a model.
+    with TemporaryDirectory(prefix=".decoded-", dir=trial.folder.parent) as scratch:
         programs.decode(file, floats := Path(scratch) / file.name, kind)
         return replace(_observe(floats, trial), tolerance=tolerance)

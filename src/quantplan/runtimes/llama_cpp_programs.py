@@ -27,7 +27,7 @@ ENGINE = project_root() / ".engines" / "llama.cpp" / "bin"  # where `make engine
 # The CPU and full precision, so that what differs from our reading is the file's doing.
 PLAIN = (
     *("--device", "none", "--flash-attn", "off", "--cache-type-k", "f32", "--cache-type-v", "f32"),
-    *("--parallel", "1", "--no-warmup"),
+    *("--parallel", "1", "--no-warmup", "--no-repack"),
 )
 # The server is killed once our end of its input closes, which also happens if we are killed.
 TETHER = ("sh", "-c", 'exec 3<&0; (read _ <&3; kill -KILL 0) & exec "$@"', "sh")
@@ -62,7 +62,8 @@ def token_ids(file: Path, text: str, special: bool = False) -> list[int]:
 
 def decode(file: Path, out: Path, kind: str) -> None:
     """Write the same model with its matrices in F32 or F16, by llama.cpp's own decoders."""
-    done = _run([program("quantize"), "--allow-requantize", file, out, kind, "1"])
+    threads = os.environ.get("OMP_NUM_THREADS", "0")  # 0 is all of them
+    done = _run([program("quantize"), "--allow-requantize", file, out, kind, threads])
     if done.returncode:
         raise _stopped(done.returncode, done.stderr, file)
 

@@ -33,6 +33,8 @@ def differences(file: Path, folder: Path) -> list[str]:
     if "eos" in vocabulary.roles:
         end = vocabulary.tokens[vocabulary.roles["eos"]][0]
         texts["special tokens"] = f"one{end}{end}\ntwo {end} three"
+    if greedy := _greedy_tokens(folder):
+        texts["spaces beside added tokens"] = "".join(f"a {token} b" for token in greedy[:20])
     found = [kind for kind, text in texts.items() if token_ids(file, text) != encode(text, False)]
     if "prose" not in found and token_ids(file, PROSE, special=True) != encode(PROSE, True):
         found.append("the tokens that open a text")
@@ -54,6 +56,12 @@ def write_alone(vocabulary: Vocabulary, file: Path) -> Path:
     writer.write_kv_data_to_file()
     writer.close()
     return file
+
+
+def _greedy_tokens(folder: Path) -> list[str]:
+    """Added tokens that swallow the spaces beside them, which a GGUF file cannot say."""
+    added = Tokenizer.from_file(str(folder / "tokenizer.json")).get_added_tokens_decoder()
+    return [token.content for _, token in sorted(added.items()) if token.lstrip or token.rstrip]
 
 
 def _encoder(folder: Path) -> Callable[[str, bool], list[int]]:
