@@ -208,6 +208,7 @@ def test_an_outage_never_shortens_a_pin(hub, folder, monkeypatch, listed, absent
 def test_pinning_silently_keeps_the_proof_that_the_cache_is_complete(
     hub, commit, monkeypatch, caplog, capfd
 ):
+    caplog.set_level(logging.WARNING)  # Python's default, which a test that ran Hydra has changed
     for name in describe(REPO)["files"]:
         hf_hub_download(REPO, name)
     capfd.readouterr()

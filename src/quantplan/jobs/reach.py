@@ -55,6 +55,8 @@ def _files(module: str) -> list[Path]:
     """Its source, and what it names in quotes beside it, such as a schema or a template folder."""
     path = PACKAGE.joinpath(*module.split(".")[1:])
     source = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
+    if source.parent == PACKAGE:  # only a wheel has data there, and that has stamps of its own
+        return [source]
     quoted = set(re.findall(r'"([\w.]+)"', source.read_text("utf-8")))
     named = (p for p in source.parent.iterdir() if p.name in quoted)
     data = (p for p in named if not (p / "__init__.py").exists())
